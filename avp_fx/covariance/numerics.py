@@ -1,0 +1,42 @@
+"""Arithmetic on variances that stays finite, with finite gradients, at zero."""
+
+import torch
+from torch import Tensor
+
+TINY = 1e-30
+
+
+def root(var: Tensor) -> Tensor:
+    return (var + TINY).sqrt()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision can hold neither a small variance nor a large one."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """A sum in which None is zero."""
+    return first if second is None else second if first is None else first + second
+
+
+def cholesky(gram: Tensor) -> Tensor:
+    """Columns (K, ..., K) whose outer products sum to `gram` (..., K, K), which may be singular.
+
+    Spelled out because `torch.linalg.cholesky` rejects singular matrices and has no ONNX form.
+    """
+    floor = gram.diagonal(dim1=-2, dim2=-1) * (8 * torch.finfo(gram.dtype).eps)
+    columns = []
+    for k in range(gram.shape[-1]):
+        column = gram[..., k] / root(gram[..., k, k, None].clamp_min(0) + floor[..., k, None])
+        columns.append(column)
+        gram = gram - column[..., :, None] * column[..., None, :]
+    return torch.stack(columns)
+
+
+def gram(sensitivity: Tensor) -> Tensor:
+    """J Jᵀ (cases, *rows, K, K) from J (K, cases, *rows, variables)."""
+    jacobian = sensitivity.movedim(0, -2)
+    if jacobian.shape[-2] <= 2:  # too thin for a matrix product to pay, and this form fuses
+        return (jacobian[..., :, None, :] * jacobian[..., None, :, :]).sum(-1)
+    return jacobian @ jacobian.mT

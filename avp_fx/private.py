@@ -1,0 +1,139 @@
+"""Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._guards import detect_fake_mode
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "CustomOpDef",
+    "OpOverload",
+    "OpOverloadPacket",
+    "dynamo_config",
+    "error_on_graph_break",
+    "maybe_mark_dynamic",
+    "outside_tracing",
+    "pytree",
+]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+DropoutNd = nn.modules.dropout._DropoutNd
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverload]:
+    """The overloads of an operator that write to none of their arguments."""
+    if isinstance(op, CustomOpDef):
+        return [op._opoverload]
+    if isinstance(op, OpOverload):
+        return [op]
+    every = [getattr(op, name) for name in op.overloads()]
+    return [one for one in every if not one._schema.is_mutable and "Tensor" in str(one._schema.arguments[0].type)]
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines the operator in terms of others."""
+    return op._can_decompose()
+
+
+@cache
+def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """PyTorch's own reductions of its operators to the core set."""
+    return _core_aten_decompositions_post_autograd()
+
+
+def fake_mode(values: Any) -> Any:
+    return detect_fake_mode(pytree.tree_leaves(values))
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any], **settings: Any) -> fx.GraphModule:
+    """The graph of `function` on fake `values`, in their own symbolic shapes."""
+    with fake_mode(values):
+        return make_fx(function, **settings)(*values)
+
+
+def resume_guards(values: Sequence[Any]) -> None:
+    """Export stops recording assumptions about shapes when it returns; the later passes make some too."""
+    fake_mode(values).shape_env.frozen = False
+
+
+def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test of whether new inputs meet all that was assumed so far about the fake `examples`."""
+    shapes = fake_mode(examples).shape_env
+    code = shapes.produce_guards_expression(examples, ignore_static=False) or "True"
+
+    def holds(inputs: Sequence[Tensor]) -> bool:
+        blanks = [torch.empty(x.shape, device="meta") for x in inputs]
+        return bool(shapes.evaluate_guards_expression(code, blanks))
+
+    return holds
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint(size: Any) -> int:
+    """A size's value in the example input, with no assumption recorded. A data-dependent size counts as 1."""
+    return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
+
+
+def evaluate(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """A symbolic size, from the (possibly symbolic) integers that its symbols stand for."""
+    return int(size) if size.is_number else sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children: the live dictionaries, not copies."""
+    return module._parameters, module._buffers, module._modules
+
+
+def hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def shallow_clone(module: nn.Module) -> nn.Module:
+    """A module with its own attributes and tables, and the same tensors and children.
+
+    `copy.copy` fails on parametrised modules, and `copy.deepcopy` on old-style `weight_norm`.
+    """
+    clone = object.__new__(type(module))
+    vars(clone).update({k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()})
+    vars(clone).pop("_compiled_call_impl", None)
+    return clone
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod") if isinstance(module, torch._dynamo.OptimizedModule) else module  # noqa: B009
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wrapper_tensor(cls: type, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+def has_autograd(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)

@@ -1,0 +1,307 @@
+"""`Moments`: what users get back, and what they pass as an uncertain input."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from avp_fx import classification, links
+from avp_fx.covariance.numerics import widened
+from avp_fx.covariance.stored import Correlation, uncorrelated
+from avp_fx.errors import OptionError
+from avp_fx.links import LinkKind
+from avp_fx.private import pytree
+
+
+@dataclass(frozen=True)
+class Link:
+    """Marks a result as probabilities, or their logarithms, so that no softmax is applied twice."""
+
+    kind: LinkKind
+    dim: int | None = None
+    """The class axis of a softmax, while it is whole."""
+    logits: "Moments | None" = None
+
+
+class Moments:
+    """The mean and variance of a tensor, with the correlations that the plan kept.
+
+    One that you build yourself has independent entries, and can be passed to a transformed model
+    in place of any floating-point tensor.
+    """
+
+    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "mean")
+    # Otherwise `mean, var = out` would quietly unpack a batch of two.
+    __iter__ = None
+
+    mean: Tensor
+    _epistemic: Tensor
+    _aleatoric: Tensor | None
+    _correlation: Correlation | None
+    _link: Link | None
+
+    def __init__(self, mean: Tensor, var: Tensor | float) -> None:
+        if not isinstance(mean, Tensor) or not mean.is_floating_point():
+            raise OptionError("The mean of a Moments must be a floating-point tensor.")
+        self.mean, self._epistemic = mean, _variance("var", var, mean)
+        self._aleatoric = self._correlation = self._link = None
+
+    @classmethod
+    def trusted(
+        cls,
+        mean: Tensor,
+        var: Tensor,
+        correlation: Correlation | None = None,
+        link: Link | None = None,
+        aleatoric: Tensor | None = None,
+    ) -> "Moments":
+        """For the library's own results: no checks, and so no wait for the device."""
+        self = object.__new__(cls)
+        self.mean, self._epistemic, self._aleatoric = mean, var, aleatoric
+        self._correlation, self._link = correlation, link
+        return self
+
+    @property
+    def var(self) -> Tensor:
+        """The total variance: `epistemic_var` + `aleatoric_var`."""
+        return self._epistemic if self._aleatoric is None else self._epistemic + self._aleatoric
+
+    @property
+    def epistemic_var(self) -> Tensor:
+        """The part that comes from the noise in the graph."""
+        return self._epistemic
+
+    @property
+    def aleatoric_var(self) -> Tensor:
+        """The part added by `with_aleatoric`."""
+        return torch.zeros_like(self._epistemic) if self._aleatoric is None else self._aleatoric
+
+    @property
+    def std(self) -> Tensor:
+        var = self.var
+        # The square root's gradient is infinite at zero.
+        return var.masked_fill(var == 0, 1).sqrt() * (var != 0) if var.requires_grad else var.sqrt()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mean.shape
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether the entries are known, or were declared, to be independent."""
+        return self._correlation is None
+
+    def covariance(self, dim: int = -1) -> Tensor:
+        """The covariance of the n entries along `dim`: the other axes in order, then (n, n)."""
+        dim = self._axis(dim)
+        matrix = self._structure.matrix(self._epistemic, dim)
+        return matrix if self._aleatoric is None else matrix + self._aleatoric.movedim(dim, -1).diag_embed()
+
+    def with_aleatoric(
+        self, var: "Moments | Tensor | float | None" = None, *, log_var: "Moments | Tensor | float | None" = None
+    ) -> "Moments":
+        """With independent observation noise of this variance, or log-variance. An uncertain one is averaged over."""
+        if (var is None) == (log_var is None):
+            raise OptionError("Give with_aleatoric either var or log_var, and not both.")
+        if self._link is not None:
+            raise OptionError("These are probabilities: their aleatoric part is entropy() − mutual_information().")
+        if isinstance(log_var, Moments):
+            var = (log_var.mean + log_var.var / 2).exp()
+        elif log_var is not None:
+            var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
+        noise = _variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, noise)
+
+    def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
+        """With the mean, and the epistemic deviation, multiplied by positive factors. Logits, for probabilities."""
+        if self._link is not None:
+            return self._logits().scaled(mean, std).linked(self._link.kind, self._link.dim)
+        gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
+        correlation = self._correlation and self._correlation.times(gain)
+        return Moments.trusted(self.mean * mean, self._epistemic * gain.square(), correlation, None, self._aleatoric)
+
+    def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
+        """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
+        logits = widened(self.mean), self._epistemic, self._structure
+        mean, var, correlation = (
+            links.through_sigmoid(kind, *logits) if dim is None else links.through_softmax(kind, dim, *logits)
+        )
+        return Moments.trusted(mean.to(self.mean.dtype), var, correlation, Link(kind, dim, self))
+
+    def marked(self, link: Link) -> "Moments":
+        """The same moments, known to be those of probabilities."""
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, link)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The central interval that holds `level` of the mass. That of a probability stays within [0, 1]."""
+        if not 0 < level < 1:
+            raise OptionError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
+        reach = NormalDist().inv_cdf(0.5 + level / 2) * self.std
+        if self._link is None:
+            return self.mean - reach, self.mean + reach
+        kind, logits = self._link.kind, self._link.logits
+        if logits is not None and kind.endswith("sigmoid"):
+            low, high = (links.FUNCTIONS[kind](edge, None) for edge in logits.interval(level))
+            return low, high
+        if kind.startswith("log"):
+            return self.mean - reach, (self.mean + reach).clamp_max(0)
+        return classification.probability_interval(self.mean, self.var, level)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The Gaussian log-density of each entry of `y` on its own."""
+        _require_fit("y", y, self.mean, exact=True)
+        var = self.var.clamp_min(torch.finfo(self.var.dtype).tiny ** 0.5)
+        return -0.5 * ((y - self.mean).square() / var + var.log() + math.log(2 * math.pi))
+
+    def sample(self, n: int) -> Tensor:
+        """(n, *shape) draws from the Gaussian, with its correlations. Probabilities are drawn as logits."""
+        if self._link is not None and self._link.logits is not None:
+            dim = self._link.dim
+            return links.FUNCTIONS[self._link.kind](self._link.logits.sample(n), None if dim is None else dim + 1)
+        draws = self.mean + self._structure.draws(self._epistemic, n)
+        if self._link is not None:
+            return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
+        return draws if self._aleatoric is None else draws + torch.randn_like(draws) * self._aleatoric.sqrt()
+
+    def to_distribution(self, dim: int | None = None) -> distributions.Distribution:
+        """A `Normal` for each entry on its own, or with `dim` a `MultivariateNormal` along that axis."""
+        tiny = torch.finfo(self.var.dtype).tiny ** 0.5
+        if dim is None:
+            return distributions.Normal(widened(self.mean), self.std.clamp_min(tiny))
+        jitter = (self.var.movedim(dim, -1) * 1e-5 + tiny).diag_embed()
+        return distributions.MultivariateNormal(widened(self.mean).movedim(dim, -1), self.covariance(dim) + jitter)
+
+    def probs(self, dim: int | None = -1) -> Tensor:
+        """Mean class probabilities along `dim`. With `dim=None`, each entry is a binary label of its own."""
+        if self._link is not None and not self._link.kind.startswith("log"):
+            self._class_axis(dim)
+            return self.mean
+        return self._summary(dim).probs
+
+    def entropy(self, dim: int | None = -1) -> Tensor:
+        """The entropy of `probs`, in nats: total uncertainty."""
+        return self._summary(dim).entropy
+
+    def mutual_information(self, dim: int | None = -1) -> Tensor:
+        """The part of `entropy` that the noise causes: epistemic uncertainty (BALD)."""
+        return self._summary(dim).mutual_information
+
+    def _summary(self, dim: int | None) -> classification.Summary:
+        axis, link = self._class_axis(dim), self._link
+        if link is not None and link.logits is None:
+            count, points = self._points(axis)
+            return classification.of_probabilities(count, points, axis, link.kind.startswith("log"))
+        logits = self if link is None else self._logits()
+        if axis is None:
+            summary = classification.of_binary_logits(widened(logits.mean), logits.var)
+            lone = dim is not None and self.mean.ndim > 1 and self.shape[dim] == 1
+            return summary.squeezed(dim) if lone and dim is not None else summary
+        return classification.of_logits(*logits._points(axis), axis)
+
+    def _points(self, axis: int | None) -> tuple[int, Iterator[Tensor]]:
+        if axis is None:
+            count, points = self[..., None]._points(self.mean.ndim)
+            return count, (batch[..., 0] for batch in points)
+        return links.logit_points(widened(self.mean), self.var, self._structure, axis)
+
+    def _class_axis(self, dim: int | None) -> int | None:
+        """The axis that a softmax runs along, or None where each entry is a binary label."""
+        link = self._link
+        if link is None:
+            return None if dim is None or not self.mean.ndim or self.shape[self._axis(dim)] == 1 else self._axis(dim)
+        if link.dim is not None and (dim is None or self._axis(dim) != link.dim):
+            raise OptionError(f"The model's softmax runs along axis {link.dim}, so pass dim={link.dim}, not {dim}.")
+        return link.dim
+
+    def _logits(self) -> "Moments":
+        if self._link is None or self._link.logits is None:
+            raise OptionError("The logits behind these probabilities were not kept. Have the model return its logits.")
+        return self._link.logits
+
+    @property
+    def _structure(self) -> Correlation:
+        return self._correlation or uncorrelated(self._epistemic)
+
+    def _axis(self, dim: int) -> int:
+        if not -self.mean.ndim <= dim < self.mean.ndim:
+            raise OptionError(f"dim={dim} is out of range for shape {tuple(self.shape)}.")
+        return dim % self.mean.ndim
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def __getitem__(self, index: Any) -> "Moments":
+        mean, var = self.mean[index], self._epistemic[index]
+        plain = all(isinstance(i, int | slice | None) or i is ... for i in (index if isinstance(index, tuple) else [index]))
+        correlation = None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
+        aleatoric = None if self._aleatoric is None else self._aleatoric[index]
+        return Moments.trusted(mean, var, correlation, self._link and self._indexed_link(self._link, index), aleatoric)
+
+    def _indexed_link(self, link: Link, index: Any) -> Link:
+        dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
+        if link.dim is not None and dim is None:
+            return Link("sigmoid" if link.kind == "softmax" else "log_sigmoid")
+        return replace(link, dim=dim, logits=None if link.logits is None else link.logits[index])
+
+    def to(self, *args: Any, **kwargs: Any) -> "Moments":
+        """Like `Tensor.to`. Variances stay in at least float32."""
+        mean = self.mean.to(*args, **kwargs)
+        dtype = widened(mean.new_empty(0)).dtype
+        moved = self._mapped(lambda t: t.to(mean.device, dtype if t.is_floating_point() else None))
+        moved.mean = mean
+        return moved
+
+    def detach(self) -> "Moments":
+        return self._mapped(Tensor.detach)
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Moments":
+        return pytree.tree_map_only(Tensor, function, self)
+
+    def __repr__(self) -> str:
+        fields = {"mean": self.mean, "std": self.std}
+        if self._aleatoric is not None:
+            fields |= {"epistemic_var": self._epistemic, "aleatoric_var": self._aleatoric}
+        lines = (f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3)) for name, value in fields.items())
+        return "\n".join(["Moments(", *lines, ")"])
+
+
+def _require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(mean.shape), strict=False)
+    fits = tensor.shape == mean.shape if exact else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
+    if not fits:
+        raise OptionError(f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}.")
+
+
+def _variance(name: str, var: Any, mean: Tensor) -> Tensor:
+    tensor = torch.as_tensor(var, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
+    _require_fit(name, tensor, mean)
+    if not torch.compiler.is_compiling() and bool((tensor < 0).any()):
+        raise OptionError(f"{name} has a negative entry. Pass a variance: the square of the standard deviation.")
+    return tensor.expand(mean.shape)
+
+
+def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
+    link = moments._link
+    parts = [moments.mean, moments._epistemic, moments._correlation, moments._aleatoric, link and link.logits]
+    present = [part is not None for part in parts]
+    return [part for part in parts if part is not None], (*present, link and link.kind, link and link.dim)
+
+
+def _unflatten(children: Any, context: Any) -> Moments:
+    *present, kind, dim = context
+    queue = iter(children)
+    parts: list[Any] = [next(queue) if there else None for there in present]
+    return Moments.trusted(parts[0], parts[1], parts[2], kind and Link(kind, dim, parts[4]), parts[3])
+
+
+pytree.register_pytree_node(
+    Moments,
+    _flatten,
+    _unflatten,
+    serialized_type_name="avp_fx.Moments",
+    flatten_with_keys_fn=lambda m: ([(pytree.SequenceKey(i), c) for i, c in enumerate(_flatten(m)[0])], _flatten(m)[1]),
+)

@@ -1,0 +1,42 @@
+"""A first-order rule, by autodiff, for a differentiable operator that has no rule of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.covariance.linearization import Linearization
+from avp_fx.private import pytree
+from avp_fx.rules.step import Random, Reads, Step, lead
+
+
+def by_autodiff(function: Callable[..., Tensor], carried: Sequence[dict[int, int]], *args: Any, **kwargs: Any) -> Step:
+    """`carried` gives, for each random operand, the axes that the operator is known to leave apart."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    operands = [leaf for leaf in leaves if isinstance(leaf, Random)]
+
+    def call(*values: Tensor) -> Tensor:
+        queue = iter(values)
+        args, kwargs = pytree.tree_unflatten([next(queue) if isinstance(x, Random) else x for x in leaves], structure)
+        return function(*args, **kwargs)
+
+    def linearize() -> Linearization:
+        cases = [torch.func.vjp(call, *means) for means in zip(*(x.mean.unbind() for x in operands), strict=True)]
+        # Forward mode is missing for many operators; the transpose of the transpose is not.
+        tangents = [torch.func.vjp(case[1], case[0])[1] for case in cases]
+
+        def push(*deviations: Tensor) -> Tensor:
+            front = lead(deviations[0], operands[0])
+            flat = zip(*(d.flatten(0, len(front) - 1).unbind() for d in deviations), strict=True)
+            pushed = torch.stack([tangents[index % len(cases)](parts)[0] for index, parts in enumerate(flat)])
+            return pushed.unflatten(0, front)
+
+        mean = torch.stack([case[0] for case in cases])
+        return Linearization(mean, push, lambda *_: torch.ones_like(mean))
+
+    reads = [
+        Reads(axes, summed=frozenset(set(range(-x.ndim, 0)) - set(axes.values())))
+        for x, axes in zip(operands, carried, strict=True)
+    ]
+    return Step("nonlinear", reads, linearize, rough_spread=True, note="no rule: linearised by autodiff")

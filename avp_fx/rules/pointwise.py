@@ -1,0 +1,125 @@
+"""Turns a formula for a function of one number into a rule."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from avp_fx.covariance.linearization import Linearization
+from avp_fx.errors import OptionError
+from avp_fx.rules import gaussian
+from avp_fx.rules.affine import broadcast_shape, broadcaster
+from avp_fx.rules.gaussian import Matched
+from avp_fx.rules.registry import Rule, rule
+from avp_fx.rules.step import Random, Refusal, Step, aligned, randoms
+
+X = sympy.Symbol("x", real=True)
+SMOOTH_POINTS, ROUGH_POINTS = 16, 64
+
+Matcher = Callable[[Tensor, Tensor], Matched]
+Formula = sympy.Expr | Callable[..., sympy.Expr]
+
+
+def matched(x: Random, match: Matcher, *others: Any) -> Step:
+    """A pointwise step from its Gaussian moments. `others` are fixed tensors that it broadcasts with."""
+    if randoms(*others):
+        raise Refusal("one of its parameters is random")
+    fit = broadcaster(x, broadcast_shape(x, *others))
+
+    def linearize() -> Linearization:
+        mean, slope, fresh = match(fit(x.mean), fit(x.var))
+        return Linearization(mean, lambda d: slope * fit(d), lambda v: slope.square() * fit(v), fresh)
+
+    return Step("nonlinear", [aligned(x)], linearize)
+
+
+def by_quadrature(function: Callable[[Tensor], Tensor], smooth: bool = True, one_signed: bool = False) -> Matcher:
+    points = SMOOTH_POINTS if smooth else ROUGH_POINTS
+    return lambda mean, var: gaussian.integrated(function, mean, var, points, one_signed)
+
+
+def from_function(function: Callable[..., Tensor], smooth: bool = True, one_signed: bool = False) -> Rule:
+    """The rule of an operator that torch computes as `function(x, *its other arguments)`."""
+
+    def step(x: Random, *args: Any, **kwargs: Any) -> Step:
+        match = by_quadrature(lambda t: function(t, *args, **kwargs), smooth, one_signed)
+        return matched(x, match, *args, *kwargs.values())
+
+    return step
+
+
+def from_formula(formula: Formula) -> Rule:
+    """The rule for a sympy expression in one symbol, or a function from the operator's other arguments to one."""
+
+    def step(x: Random, *args: Any, **kwargs: Any) -> Step:
+        if any(isinstance(argument, Random | Tensor) for argument in (*args, *kwargs.values())):
+            raise Refusal("its formula takes numbers, and one of its parameters is a tensor")
+        return matched(x, matcher(formula if isinstance(formula, sympy.Expr) else formula(*args, **kwargs)))
+
+    return step
+
+
+@cache
+def matcher(expression: sympy.Expr) -> Matcher:
+    """A closed form where the expression is a polynomial between knots, and quadrature otherwise."""
+    if len(expression.free_symbols) != 1:
+        raise OptionError(f"A pointwise formula needs exactly one symbol, and {expression} has not.")
+    expression = expression.subs(*expression.free_symbols, X)
+    knots, pieces = _pieces(expression)
+    if not all(piece.is_polynomial(X) for piece in pieces):
+        branches = [sympy.lambdify(X, piece, "torch") if piece.has(X) else float(piece) for piece in pieces]
+        return by_quadrature(lambda t: _evaluated(t, knots, branches), smooth=not knots)
+    polynomials = [[float(c) for c in reversed(sympy.Poly(piece, X).all_coeffs())] for piece in pieces]
+    if knots == [0] and all(len(p) <= 2 and p[0] == 0 for p in polynomials):
+        left, right = (p[-1] for p in polynomials)
+        return lambda mean, var: gaussian.hinged(mean, var, left, right)
+    return lambda mean, var: gaussian.piecewise(mean, var, knots, polynomials)
+
+
+def _pieces(expression: sympy.Expr) -> tuple[list[float], list[sympy.Expr]]:
+    """The points where the expression changes form, and its form between them."""
+    folded = sympy.piecewise_fold(expression.rewrite(sympy.Piecewise))
+    relations = folded.atoms(sympy.core.relational.Relational)
+    knots = sorted({float(at) for relation in relations for at in sympy.solve(relation.lhs - relation.rhs, X)})
+    edges = [knots[0] - 2, *knots, knots[-1] + 2] if knots else [-1, 1]
+    inside = [(low + high) / 2 for low, high in pairwise(edges)]
+    return knots, [folded.xreplace({r: r.subs(X, point) for r in relations}) for point in inside]
+
+
+def _evaluated(x: Tensor, knots: list[float], branches: list[Any]) -> Tensor:
+    result = torch.zeros_like(x)
+    for (low, high), branch in zip(pairwise([None, *knots, None]), branches, strict=True):
+        # Clamped, so that a branch cannot overflow where it does not apply.
+        value = branch if isinstance(branch, float) else branch(x.clamp(low, high) if knots else x)
+        result = result + value if low is None else torch.where(x > low, value, result)
+    return result
+
+
+def curve(function: Callable[..., Tensor], x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool) -> Tensor:
+    """Several pointwise operators on one random tensor, as one function."""
+    return function(x, *fixed)
+
+
+def line(function: Callable[..., Tensor], x: Tensor, *fixed: Tensor) -> Tensor:
+    """The same, where the function is affine."""
+    return function(x, *fixed)
+
+
+@rule(curve, pointwise=True)
+def _curve(function: Callable[..., Tensor], x: Random, *fixed: Tensor, smooth: bool, one_signed: bool) -> Step:
+    return from_function(function, smooth, one_signed)(x, *fixed)
+
+
+@rule(line, pointwise=True)
+def _line(function: Callable[..., Tensor], x: Random, *fixed: Tensor) -> Step:
+    fit = broadcaster(x, broadcast_shape(x, *fixed))
+
+    def linearize() -> Linearization:
+        slope = gaussian.derivative(lambda t: function(t, *fixed), fit(x.mean))
+        return Linearization(function(fit(x.mean), *fixed), lambda d: slope * fit(d), lambda v: slope.square() * fit(v))
+
+    return Step("linear", [aligned(x)], linearize)

@@ -1,0 +1,221 @@
+"""Bilinear operators: products, matrix products and convolutions.
+
+With one random operand they are affine. With two, δ(ab) = a·δb + δa·b + δa·δb: the last term
+shifts the mean by the operands' covariance, and adds the product of their variances.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.covariance.linearization import Linearization, Map
+from avp_fx.covariance.numerics import root
+from avp_fx.rules.affine import broadcast_shape, weighted_sum
+from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.resampling import per_axis
+from avp_fx.rules.step import Random, Reads, Step, aligned, batched, lifted, linear, require_fixed
+
+aten = torch.ops.aten
+
+
+def two_slopes(a: Random, b: Random, slopes: tuple[Tensor, Tensor], covariance: Tensor | None) -> tuple[Map, Map]:
+    """`push` and `spread` for slope·δa + slope·δb, entry by entry, where a and b may be correlated."""
+
+    def spread(var_a: Tensor, var_b: Tensor) -> Tensor:
+        total = slopes[0].square() * var_a + slopes[1].square() * var_b
+        if covariance is None:
+            return total
+        rho = (covariance / (root(a.var) * root(b.var))).clamp(-1, 1)
+        return (total + 2 * slopes[0] * slopes[1] * rho * root(var_a) * root(var_b)).clamp_min(0)
+
+    return lambda da, db: slopes[0] * da + slopes[1] * db, spread
+
+
+def on_lifted(step: Linearization, operands: Sequence[Random], ndim: int) -> Linearization:
+    """A linearisation written for operands with `ndim` axes each, made to take them as they are."""
+
+    def wrap(apply: Map) -> Map:
+        return lambda *values: apply(*(lifted(x, ndim)(t) for x, t in zip(operands, values, strict=True)))
+
+    return replace(step, push=wrap(step.push), spread=wrap(step.spread))
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar)
+def _mul(first: Any, second: Any) -> Step:
+    if not isinstance(first, Random) or not isinstance(second, Random):
+        return weighted_sum((second, first) if isinstance(first, Random) else (first, second))
+    ndim = len(broadcast_shape(first, second))
+
+    def linearize() -> Linearization:
+        a, b = (x.moved(lifted(x, ndim)) for x in (first, second))
+        mean, fresh, covariance = a.mean * b.mean, a.var * b.var, a.covariance(b)
+        if covariance is not None:
+            mean, fresh = mean + covariance, fresh + covariance.square()
+        slopes = two_slopes(a, b, (b.mean, a.mean), covariance)
+        return on_lifted(Linearization(mean, *slopes, fresh), [first, second], ndim)
+
+    return Step("nonlinear", [aligned(first), aligned(second)], linearize, adds_operands=first.first_order, bilinear=True)
+
+
+@decomposition(aten.div.Tensor, aten.div.Scalar)
+def _div(a: Tensor, b: Any) -> Tensor:
+    return a * (b.reciprocal() if isinstance(b, Tensor) else 1 / b)
+
+
+def _bilinear(a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], **facts: Any) -> Step:
+    """`product` must take leading axes on either side, and broadcast them."""
+    if not isinstance(b, Random):
+        return linear([a], reads[:1], lambda t: product(t, b), lambda v: product(v, b * b), **facts)
+    if not isinstance(a, Random):
+        return linear([b], reads[1:], lambda t: product(a, t), lambda v: product(a * a, v), **facts)
+
+    def linearize() -> Linearization:
+        mean, shift = product(a.mean, b.mean), a.expected(product, b)
+        return Linearization(
+            mean if shift is None else mean + shift,
+            lambda da, db: product(da, b.mean) + product(a.mean, db),
+            lambda va, vb: product(va, b.mean.square()) + product(a.mean.square(), vb),
+            product(a.var, b.var),
+        )
+
+    return Step("nonlinear", reads, linearize, bilinear=True, **facts)
+
+
+@decomposition(aten.matmul.default)
+def _matmul_of_equal_rank(a: Tensor, b: Tensor) -> Any:
+    if b.ndim == 1:
+        return (a * b).sum(-1)
+    if b.ndim == 2:
+        return F.linear(a, b.t())
+    if a.ndim == 1:
+        return (a.unsqueeze(-1) * b).sum(-2)
+    if a.ndim == b.ndim:
+        return NotImplemented
+    ndim = max(a.ndim, b.ndim)
+    return torch.matmul(*(x.reshape(*[1] * (ndim - x.ndim), *x.shape) for x in (a, b)))
+
+
+decomposition(aten.mm.default)(lambda a, b: F.linear(a, b.t()))
+
+
+@rule(aten.matmul.default, aten.bmm.default)
+def _matmul(a: Any, b: Any) -> Step:
+    return _bilinear(a, b, torch.matmul, (aligned(a, [-1]), aligned(b, [-2])))
+
+
+@decomposition(aten.addmm.default, aten.baddbmm.default)
+def _addmm(offset: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = a @ b if alpha == 1 else (a @ b) * alpha
+    return product if beta == 0 else product + (offset if beta == 1 else offset * beta)
+
+
+def _with_bias(step: Step, bias: Tensor | None, trailing: int = 0) -> Step:
+    def linearize() -> Linearization:
+        plain = step.linearize()
+        return plain if bias is None else replace(plain, mean=plain.mean + bias.reshape(-1, *[1] * trailing))
+
+    return replace(step, linearize=linearize)
+
+
+def _with_matrix(step: Step, weight: Tensor) -> Step:
+    return replace(step, linearize=lambda: replace(step.linearize(), matrix=weight.flatten(1)), has_matrix=True)
+
+
+@rule(aten.linear.default)
+def _linear(x: Any, weight: Any, bias: Tensor | None = None) -> Step:
+    require_fixed(bias=bias)
+    if not isinstance(weight, Random):
+        step = _bilinear(x, weight, F.linear, (aligned(x, [-1]), Reads()))
+        return _with_bias(_with_matrix(step, weight), bias)
+
+    def product(a: Tensor, w: Tensor) -> Tensor:
+        rows = a.reshape(*a.shape[: a.ndim - x.ndim], -1, a.shape[-1]) @ w.mT
+        return rows.reshape(*rows.shape[:-2], *x.shape[:-1], rows.shape[-1])
+
+    reads = aligned(x, [-1]), Reads({-1: -2}, summed=frozenset([-1]))
+    return _with_bias(_bilinear(x, weight, product, reads), bias)
+
+
+@decomposition(aten.linear.default)
+def _linear_on_vector(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.ndim == 2 and (bias is None or bias.ndim == 1):
+        return NotImplemented
+    return x @ weight.t() if bias is None else x @ weight.t() + bias
+
+
+@rule(aten.convolution.default)
+def _convolution(
+    x: Any,
+    weight: Any,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Step:
+    require_fixed(bias=bias)
+    space = weight.ndim - 2
+    positions = tuple(range(-space, 0))
+
+    def convolve(a: Tensor, w: Tensor, copies: int = 1) -> Tensor:
+        return aten.convolution(a, w, None, stride, padding, dilation, transposed, output_padding, groups * copies)
+
+    def product(a: Tensor, w: Tensor) -> Tensor:
+        if w.ndim == weight.ndim:
+            return batched(lambda t: convolve(t, w), space + 1)(a)
+        # One kernel for each leading index: they become groups.
+        front = torch.broadcast_shapes(a.shape[: -space - 2], w.shape[: -space - 2])
+        kernels = w.expand(*front, *weight.shape).flatten(0, len(front) - 1)
+        images = a.expand(*front, *x.shape).flatten(0, len(front) - 1).transpose(0, 1).flatten(1, 2)
+        result = convolve(images, kernels.flatten(0, 1), kernels.shape[0])
+        return result.unflatten(1, (*front, -1)).movedim(0, len(front))
+
+    unit = all(size == 1 for size in weight.shape[2:])
+    pointwise = unit and not transposed and not any(padding)
+    per_channel = groups > 1 and groups == x.shape[1] and weight.shape[:2] == (groups, 1)
+    mixed = [*([] if per_channel else [-space - 1]), *(() if pointwise else positions)]
+    strided = positions if any(step != 1 for step in stride) else ()
+    over_weight = Reads(summed=frozenset(axis for axis in range(-weight.ndim, 0) if axis != transposed - weight.ndim))
+    step = _bilinear(x, weight, product, (aligned(x, mixed, renumbered=strided), over_weight), positions=positions)
+    if pointwise and not strided and groups == 1 and not isinstance(weight, Random):
+        step = _with_matrix(step, weight)
+    return _with_bias(step, bias, space)
+
+
+def _general(x: Tensor, weight: Tensor, bias: Any, sizes: Sequence[Any], transposed: bool, groups: int) -> Tensor:
+    if x.ndim < weight.ndim:
+        return _general(x[None], weight, bias, sizes, transposed, groups)[0]
+    stride, padding, dilation, extra = (per_axis(size, weight.ndim - 2) for size in sizes)
+    return aten.convolution.default(x, weight, bias, stride, padding, dilation, transposed, extra, groups)
+
+
+@decomposition(aten.conv1d, aten.conv2d, aten.conv3d)
+def _conv(
+    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Tensor:
+    if padding == "same":
+        reach = [d * (k - 1) for d, k in zip(per_axis(dilation, weight.ndim - 2), weight.shape[2:], strict=True)]
+        if any(total % 2 for total in reach):
+            x = F.pad(x, [side for total in reversed(reach) for side in (0, total % 2)])
+        padding = [total // 2 for total in reach]
+    return _general(x, weight, bias, (stride, 0 if padding == "valid" else padding, dilation, 0), False, groups)
+
+
+@decomposition(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    return _general(x, weight, bias, (stride, padding, dilation, output_padding), True, groups)

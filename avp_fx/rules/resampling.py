@@ -1,0 +1,150 @@
+"""Average pooling and interpolation: fixed weights over space, the same for every channel."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.covariance.linearization import Map
+from avp_fx.private import hint
+from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.step import Random, Step, aligned, batched, linear, require_fixed
+
+aten = torch.ops.aten
+
+
+def per_axis(value: int | Sequence[int], space: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * space if len(values) == 1 else values
+
+
+def _over_space(x: Random, space: int, push: Map, spread: Map, overlaps: bool = True, sums: bool = True) -> Step:
+    axes = tuple(range(-space, 0))
+    reads = aligned(x, axes if overlaps else (), summed=axes if sums else (), renumbered=axes)
+    return linear([x], [reads], batched(push, space + 1), batched(spread, space + 1), positions=axes)
+
+
+def _avg_pool(
+    op: Any,
+    space: int,
+    x: Random,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Step:
+    def pool(t: Tensor, divisor: int | None = divisor_override) -> Tensor:
+        return op(t, kernel, stride, per_axis(padding, space), ceil_mode, count_include_pad, divisor)
+
+    def spread(v: Tensor) -> Tensor:
+        ones = v.new_ones(1, 1, *v.shape[-space:])
+        return pool(v) * (pool(ones) / pool(ones, 1))
+
+    overlaps = any(s < k for s, k in zip(per_axis(stride or kernel, space), per_axis(kernel, space), strict=True))
+    return _over_space(x, space, pool, spread, overlaps)
+
+
+rule(aten.avg_pool2d.default)(partial(_avg_pool, aten.avg_pool2d.default, 2))
+rule(aten.avg_pool3d.default)(partial(_avg_pool, aten.avg_pool3d.default, 3))
+
+
+def _adaptive_avg_pool(op: Any, x: Random, size: Sequence[int]) -> Step:
+    def spread(v: Tensor) -> Tensor:
+        pooled = op(v, size)
+        for axis in range(-len(size), 0):
+            edges = torch.arange(size[axis] + 1, device=v.device) * v.shape[axis]
+            counts = (edges[1:] + size[axis] - 1) // size[axis] - edges[:-1] // size[axis]
+            pooled = pooled / counts.reshape(-1, *[1] * (-1 - axis))
+        return pooled
+
+    return _over_space(x, len(size), lambda t: op(t, size), spread)
+
+
+def _adaptive_as_plain(x: Tensor, size: Sequence[int]) -> Any:
+    if all(wanted == 1 for wanted in size):
+        return x.mean(list(range(-len(size), 0)), keepdim=True)
+    given = x.shape[-len(size) :]
+    if all(isinstance(n, int) for n in (*given, *size)) and not any(n % m for n, m in zip(given, size, strict=True)):
+        kernel = [n // m for n, m in zip(given, size, strict=True)]
+        return x.clone() if math.prod(kernel) == 1 else (F.avg_pool2d, F.avg_pool3d)[len(size) - 2](x, kernel)
+    return NotImplemented
+
+
+for _name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):
+    _public, _kernel = getattr(aten, _name).default, getattr(aten, f"_{_name}").default
+    rule(_public, _kernel)(partial(_adaptive_avg_pool, _kernel))
+    decomposition(_public, _kernel)(_adaptive_as_plain)
+
+
+def _squared_weights(resample: Map, periods: Sequence[int]) -> Map:
+    """The map with each weight squared, from the map itself.
+
+    No output reads two inputs that are a period apart, so one residue class at a time passes
+    through without any cross term.
+    """
+
+    def spread(v: Tensor) -> Tensor:
+        total = []
+        for residues in itertools.product(*map(range, periods)):
+            comb = v.new_ones(1, 1, *[1] * len(periods))
+            for axis, (residue, period) in enumerate(zip(residues, periods, strict=True), -len(periods)):
+                teeth = torch.arange(v.shape[axis], device=v.device) % period == residue
+                comb = comb * teeth.reshape(-1, *[1] * (-1 - axis))
+            total.append(resample(v * comb) * resample(comb))
+        return sum(total[1:], total[0])
+
+    return spread
+
+
+def _interpolate(op: Any, space: int, taps: int, antialias: bool, x: Random, size: Any, *settings: Any) -> Step:
+    def resample(t: Tensor) -> Tensor:
+        return op(t, size, *settings)
+
+    if taps == 1:
+        return _over_space(x, space, resample, resample, sums=False)
+    periods = [taps] * space
+    if antialias:
+        sizes = size or [int(hint(n) * scale) for n, scale in zip(x.shape[-space:], settings[-1], strict=True)]
+        ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], sizes, strict=True)]
+        periods = [min(int(n), math.ceil(taps * max(1, r)) + 2) for n, r in zip(x.shape[-space:], ratios, strict=True)]
+    return _over_space(x, space, resample, _squared_weights(resample, periods))
+
+
+for _name, _space, _taps in [
+    *((f"{kind}{n}d", n, 1) for n in (1, 2, 3) for kind in ("upsample_nearest", "_upsample_nearest_exact")),
+    ("upsample_linear1d", 1, 2),
+    ("upsample_bilinear2d", 2, 2),
+    ("upsample_trilinear3d", 3, 2),
+    ("upsample_bicubic2d", 2, 4),
+    ("_upsample_bilinear2d_aa", 2, 2),
+    ("_upsample_bicubic2d_aa", 2, 4),
+]:
+    for _op in (getattr(aten, _name).vec, getattr(aten, _name).default):
+        rule(_op)(partial(_interpolate, _op, _space, _taps, _name.endswith("_aa")))
+
+
+def _grid_sample(op: Any, x: Random, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Step:
+    require_fixed(grid=grid)
+    space = grid.shape[-1]
+
+    def resample(t: Tensor) -> Tensor:
+        # The grid belongs to the batch axis, so everything in front of that joins the channels.
+        t = t if t.ndim > space + 2 else t.expand(grid.shape[0], *t.shape[1:])[None]
+        front = t.shape[: -space - 2]
+        images = t.flatten(0, len(front) - 1).transpose(0, 1).flatten(1, 2)
+        return op(images, grid, mode, padding, align_corners).unflatten(1, (*front, -1)).movedim(0, len(front))
+
+    axes = tuple(range(-space, 0))
+    spread = _squared_weights(resample, [4 if mode == 2 else 2] * space)
+    return linear([x], [aligned(x, axes)], resample, spread, positions=axes)
+
+
+for _op in (aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default):
+    rule(_op)(partial(_grid_sample, _op))

@@ -1,0 +1,243 @@
+"""Maxima, and what is built from them: pooling, and unpooling to a winner that is itself random.
+
+The maximum of two Gaussians has closed-form moments (Clark 1961). Wider maxima are trees of it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.covariance.linearization import Linearization
+from avp_fx.covariance.numerics import TINY, root
+from avp_fx.rules import gaussian
+from avp_fx.rules.activations import step
+from avp_fx.rules.affine import broadcast_shape, reduced_axes
+from avp_fx.rules.movement import without
+from avp_fx.rules.noise import odds
+from avp_fx.rules.pointwise import matched
+from avp_fx.rules.product import on_lifted, two_slopes
+from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.resampling import per_axis
+from avp_fx.rules.step import Random, Refusal, Step, aligned, lifted, randoms
+
+aten = torch.ops.aten
+
+MAX_POOLS = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2, aten.max_pool3d.default: 3}
+
+
+@rule(aten.maximum.default)
+def _maximum(first: Any, second: Any) -> Step:
+    if not isinstance(first, Random) or not isinstance(second, Random):
+        x, floor = (first, second) if isinstance(first, Random) else (second, first)
+
+        def match(mean: Tensor, var: Tensor) -> gaussian.Matched:
+            gap = (mean - floor).nan_to_num(math.nan)
+            above, slope, fresh = gaussian.rectified(gap, var)
+            return torch.maximum(mean, floor) + (above - gap.relu()), slope, fresh
+
+        return matched(x, match, floor)
+    ndim = len(broadcast_shape(first, second))
+
+    def linearize() -> Linearization:
+        a, b = (x.moved(lifted(x, ndim)) for x in (first, second))
+        covariance = a.covariance(b)
+        apart = a.var + b.var if covariance is None else (a.var + b.var - 2 * covariance).clamp_min(0)
+        gap = torch.where(a.mean == b.mean, 0, a.mean - b.mean).nan_to_num(math.nan)
+        above, wins, fresh = gaussian.rectified(gap, apart)
+        mean = torch.maximum(a.mean, b.mean) + (above - gap.relu())
+        slopes = two_slopes(a, b, (wins, 1 - wins), covariance)
+        return on_lifted(Linearization(mean, *slopes, fresh), [first, second], ndim)
+
+    return Step("nonlinear", [aligned(first), aligned(second)], linearize, adds_operands=first.first_order)
+
+
+decomposition(aten.minimum.default)(lambda a, b: -torch.maximum(-a, -b))
+decomposition(aten.clamp_min.Tensor)(torch.maximum)
+decomposition(aten.clamp_max.Tensor)(torch.minimum)
+
+
+@decomposition(aten.clamp.Tensor)
+def _clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    floored = x if min is None else torch.maximum(x, min)
+    return floored if max is None else torch.minimum(floored, max)
+
+
+def _tournament(entrants: Sequence[Tensor]) -> Tensor:
+    half = len(entrants) // 2
+    return torch.maximum(_tournament(entrants[:half]), _tournament(entrants[half:])) if half else entrants[0]
+
+
+@decomposition(aten.amax.default, aten.max.default)
+def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    axes = reduced_axes(x, dim)
+    for axis in axes:
+        # Neighbours meet first: they are the most alike.
+        while (size := int(x.shape[axis])) > 1:
+            pairs = torch.maximum(*(aten.slice.Tensor(x, axis, start, size - size % 2, 2) for start in (0, 1)))
+            x = torch.cat([pairs, aten.slice.Tensor(x, axis, size - 1, size)], axis) if size % 2 else pairs
+    return x.clone() if keepdim else x.squeeze(axes)
+
+
+decomposition(aten.amin.default, aten.min.default)(lambda x, dim=(), keepdim=False: -(-x).amax(dim, keepdim))
+decomposition(aten.max.dim)(lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)))
+decomposition(aten.min.dim)(lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)))
+
+
+def _windows(
+    space: int, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Callable[[Tensor], list[Tensor]]]:
+    """For each pooled axis, a function that lists the slices that meet in a window."""
+
+    def taps(axis: int, size: int, jump: int, pad: int, gap: int, x: Tensor) -> list[Tensor]:
+        length, reach = x.shape[axis], gap * (size - 1) + 1
+        count = (length + 2 * pad - reach + (jump - 1) * ceil_mode) // jump + 1
+        if ceil_mode and (count - 1) * jump >= length + pad:
+            count -= 1
+        if pad or ceil_mode:
+            x = F.pad(x, [0, 0] * (-1 - axis) + [pad, pad + jump], value=torch.finfo(x.dtype).min / 4)
+        return [aten.slice.Tensor(x, axis, tap * gap, tap * gap + (count - 1) * jump + 1, jump) for tap in range(size)]
+
+    settings = zip(*(per_axis(value, space) for value in (kernel, stride or kernel, padding, dilation)), strict=True)
+    return [partial(taps, axis, *setting) for axis, setting in enumerate(settings, -space)]
+
+
+def _entrants(x: Tensor, space: int, *window: Any) -> list[Tensor]:
+    """One tensor for each position in the window, in reading order."""
+    entrants = [x]
+    for taps in _windows(space, *window):
+        entrants = [tap for entrant in entrants for tap in taps(entrant)]
+    return entrants
+
+
+def _max_pool(space: int, x: Tensor, *window: Any) -> Tensor:
+    for taps in reversed(_windows(space, *window)):
+        x = _tournament(taps(x))
+    return x
+
+
+@torch.library.custom_op("avp_fx::winners", mutates_args=())
+def winners(x: Tensor, pooled: Tensor, kernel: Sequence[int], tiles: bool) -> Tensor:
+    """Stands for a max-pool's random indices until an unpooling takes them. `tiles`: windows tile the input."""
+    raise NotImplementedError("only the passes read this operator")
+
+
+winners.register_fake(lambda x, pooled, *_: pooled.new_empty(pooled.shape, dtype=torch.long))
+WINNERS = torch.ops.avp_fx.winners.default
+
+
+def _with_indices(pool: Any, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False) -> Any:
+    kernel, stride, padding, dilation = (per_axis(v, MAX_POOLS[pool]) for v in (kernel, stride or kernel, padding, dilation))
+    pooled = pool(x, kernel, stride, padding, dilation, ceil_mode)
+    return pooled, winners(x, pooled, kernel, kernel == stride and not any(padding) and set(dilation) == {1} and not ceil_mode)
+
+
+def _adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
+    given = [int(length) for length in x.shape[-len(size) :]]
+    if math.prod(size) > 1 and not any(n % m for n, m in zip(given, size, strict=True)):
+        return _with_indices(list(MAX_POOLS)[len(size) - 1], x, [n // m for n, m in zip(given, size, strict=True)])
+    pooled = x
+    for axis, (n, m) in enumerate(zip(given, size, strict=True), -len(size)):
+        parts = [aten.slice.Tensor(pooled, axis, i * n // m, -(-(i + 1) * n // m)) for i in range(m)] if m > 1 else [pooled]
+        pooled = torch.cat([part.amax(axis, keepdim=True) for part in parts], axis) if m > 1 else pooled.amax(axis, True)
+    return pooled, winners(x, pooled, size, False)
+
+
+for _pool, _space in MAX_POOLS.items():
+    decomposition(_pool)(partial(_max_pool, _space))
+    decomposition(getattr(aten, f"max_pool{_space}d_with_indices").default)(partial(_with_indices, _pool))
+    decomposition(getattr(aten, f"adaptive_max_pool{_space}d").default)(_adaptive_max_pool)
+
+
+def unpool_to_winner(value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequence[int], rectified: bool) -> Tensor:
+    """Puts `value` where `x` has its maximum. `rectified`: the pool saw relu(x), whose ties go to the first."""
+
+    def awarded(prize: Tensor, entrants: list[Tensor]) -> list[Tensor]:
+        if not (half := len(entrants) // 2):
+            return [prize]
+        later = step(_tournament(entrants[half:]) - _tournament(entrants[:half]))
+        return awarded(prize * (1 - later), entrants[:half]) + awarded(prize * later, entrants[half:])
+
+    space, entrants = len(kernel), _entrants(x, len(kernel), kernel)
+    shares = awarded(value, [entrants[0].relu() if rectified else entrants[0], *entrants[1:]])
+    cells = torch.stack(shares, -1).unflatten(-1, kernel).movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
+    filled = [n * k for n, k in zip(value.shape[-space:], kernel, strict=True)]
+    margins = [side for n, m in zip(reversed(filled), reversed(size), strict=True) for side in (0, m - n)]
+    return F.pad(cells.reshape(*value.shape[:-space], *filled), margins)
+
+
+@torch.library.custom_op("avp_fx::dropped_max", mutates_args=())
+def dropped_max(dropped: Tensor, x: Tensor, keep: Tensor) -> Tensor:
+    """The maximum along axis 0 of `dropped`, which is `x` after dropout."""
+    return dropped.amax(0)
+
+
+dropped_max.register_fake(lambda dropped, *_: dropped.new_empty(dropped.shape[1:]))
+
+
+def pool_after_dropout(dropped: Tensor, x: Tensor, keep: Tensor, space: int, *window: Any) -> Tensor:
+    return dropped_max(*(torch.stack(_entrants(t, space, *window)) for t in (dropped, x)), keep)
+
+
+@rule(dropped_max)
+def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
+    """A value wins if it is kept and all larger ones are dropped, which is far from a Gaussian maximum.
+
+    The moments are exact for a fixed `x`. For a random one, "larger" becomes a probability.
+    """
+    if isinstance(keep, Random):
+        raise Refusal("the keep probability is random")
+    axis = -dropped.ndim
+
+    def linearize() -> Linearization:
+        mean = x.mean if isinstance(x, Random) else x[None]
+        beaten, closeness = _rivalries(x, mean, axis)
+        stays = 1 - keep * beaten
+        wins = torch.stack([math.prod(row.unbind(axis)[1:], start=row.select(axis, 0)) for row in stays.unbind(axis - 1)], axis)
+        # A negative value wins only if nothing is dropped, since a dropped entry is a zero.
+        best = torch.stack([math.prod(r.unbind(axis)[1:], start=r.select(axis, 0)) for r in (1 - beaten).unbind(axis - 1)], axis)
+        wins = torch.where(mean >= 0, wins, best * keep ** (mean.shape[axis] - 1))
+        share = wins * mean
+        # What keeping an entry is worth: its own share, less what it takes from those it beats.
+        taken = (torch.where(mean.unsqueeze(axis) >= 0, beaten / stays, -1 / keep * (beaten > 0)) * share.unsqueeze(axis)).sum(axis - 1)
+        worth = share - keep * taken
+        response = torch.where(mean.abs() > TINY**0.5, worth / mean.where(mean.abs() > TINY**0.5, 1), wins)
+        expected = share.sum(axis)
+        var = (share * mean).sum(axis) / keep - expected.square()
+        fresh = var - odds(keep) * worth.square().sum(axis)
+        shift = (response * (dropped.mean - mean)).sum(axis)
+        if not isinstance(x, Random):
+            return Linearization(
+                expected + shift,
+                lambda d: (response * d).sum(axis),
+                lambda v: (response.square() * v).sum(axis),
+                fresh.clamp_min(0),
+            )
+        fresh = fresh + ((wins / keep - wins.square() - odds(keep) * response.square()) * x.var).sum(axis)
+        near_ties = (closeness * wins.unsqueeze(axis) / stays).sum((axis - 1, axis)) * keep / 2
+        return Linearization(
+            expected + shift + near_ties,
+            lambda dd, dx: (response * dd + (wins - response) * dx).sum(axis),
+            lambda vd, vx: (response.square() * (vd - vx).clamp_min(0) + wins.square() * vx).sum(axis),
+            fresh.clamp_min(0),
+        )
+
+    operands = randoms(dropped, x)
+    return Step("nonlinear", [without(t, [axis], [axis]) for t in operands], linearize, note="maximum of dropped values")
+
+
+def _rivalries(x: Random | Tensor, mean: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """For entries i and j of a window: P(j beats i), and the deviation times the density of their difference at 0."""
+    order = torch.arange(mean.shape[axis], device=mean.device).reshape(-1, *[1] * (-1 - axis))
+    gap = mean.unsqueeze(axis - 1) - mean.unsqueeze(axis)
+    if not isinstance(x, Random):
+        return torch.where(gap == 0, order < order[:, None], gap > 0).to(mean.dtype), torch.zeros_like(gap)
+    own, rival = x.moved(lambda t: t.unsqueeze(axis)), x.moved(lambda t: t.unsqueeze(axis - 1))
+    covariance = own.covariance(rival)
+    apart = root(own.var + rival.var if covariance is None else (own.var + rival.var - 2 * covariance).clamp_min(0))
+    z, distinct = gaussian.standardised(gap, apart), order != order[:, None]
+    return gaussian.upper_tail(-z) * distinct, apart * gaussian.density(z) * distinct

@@ -1,0 +1,67 @@
+"""Takes the tensors out of nested arguments and outputs, and puts results back in their places."""
+
+import dataclasses
+import enum
+from collections import UserDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.errors import CaptureError
+from avp_fx.private import pytree
+from avp_fx.result import Moments
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A nested value with holes for its tensors and `Moments`. Hashable, so that it can key a cache."""
+
+    spec: Any
+    constants: tuple[tuple[int, type, Any], ...]
+
+    def filled(self, values: Iterable[Any]) -> Any:
+        leaves = list(values)
+        for place, _, constant in self.constants:
+            leaves.insert(place, constant)
+        return leaves[0] if self.spec.is_leaf() else pytree.tree_unflatten(leaves, self.spec)
+
+
+def split(value: Any, role: str) -> tuple[list[Any], Template]:
+    """The tensors and `Moments` in `value`, and the rest of it. `role` names it in errors."""
+    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
+    found, constants = [], []
+    for place, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor | Moments):
+            found.append(leaf)
+        elif isinstance(leaf, PLAIN):
+            constants.append((place, type(leaf), leaf))
+        else:
+            _make_container(type(leaf), role)
+            return split(value, role)
+    return found, Template(spec, tuple(constants))
+
+
+@cache
+def positional(count: int) -> Template:
+    """The template of a call with `count` tensors and no keywords, which is most calls."""
+    return Template(pytree.tree_structure(((0,) * count, {})), ())
+
+
+def _make_container(cls: type, role: str) -> None:
+    if dataclasses.is_dataclass(cls):
+        torch.export.register_dataclass(cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}")
+    elif issubclass(cls, dict | UserDict):
+        pytree.register_pytree_node(
+            cls, lambda d: (list(d.values()), tuple(d)), lambda values, keys: cls(dict(zip(keys, values, strict=True)))
+        )
+    else:
+        raise CaptureError(
+            f"The model's {role} holds a {cls.__name__}, which may hide tensors. Use tensors and numbers, in "
+            "tuples, lists, dicts or dataclasses, or register the class as a PyTorch pytree."
+        )

@@ -1,0 +1,1 @@
+"""The passes, in order: capture → sites → simplify → dependence → plan → rewrite."""

@@ -1,0 +1,163 @@
+"""What every pass needs: which nodes are random, where a node came from, and a way to replace one."""
+
+import operator
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx import private
+from avp_fx.private import pytree
+from avp_fx.rules.attention import ATTENTION
+from avp_fx.rules.noise import GAUSSIAN, NOISE, UNIFORM
+from avp_fx.rules.recurrent import RECURRENT
+
+aten = torch.ops.aten
+_SHAPE_ONLY_NAMES = (
+    *("sym_size", "sym_numel", "sym_stride", "sym_storage_offset", "empty_like", "zeros_like", "ones_like"),
+    *("full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"),
+)
+_SHAPE_ONLY = {getattr(aten, name) for name in _SHAPE_ONLY_NAMES}
+_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, private.__file__, __file__))
+
+
+def value(argument: Any) -> Any:
+    """The fake values of the nodes in a (nested) argument."""
+    return fx.node.map_arg(argument, lambda node: node.meta["val"])
+
+
+def reads_values(node: fx.Node) -> bool:
+    """False for an operator such as `zeros_like`, which looks only at its argument's shape."""
+    return getattr(node.target, "overloadpacket", None) not in _SHAPE_ONLY and node.target not in (GAUSSIAN, UNIFORM)
+
+
+def draws(node: fx.Node) -> bool:
+    # The fused operators carry the tag for their dropout, which capture has moved out of them.
+    seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return node.target in NOISE or (seeded and node.target != ATTENTION and node.target not in RECURRENT)
+
+
+def is_random(node: Any) -> bool:
+    return isinstance(node, fx.Node) and node.meta.get("random", False)
+
+
+def mark(node: fx.Node) -> None:
+    """Works out whether `node` is random, from its inputs."""
+    follows = reads_values(node) and any(map(is_random, node.all_input_nodes))
+    node.meta["random"] = node.op == "call_function" and (draws(node) or follows)
+
+
+def tidy(graph: fx.Graph) -> None:
+    graph.eliminate_dead_code(is_impure_node=lambda node: node.op in ("placeholder", "output"))
+    for node in graph.nodes:
+        mark(node)
+    for node in reversed(graph.nodes):
+        node.meta["shape only"] = is_random(node) and not value_users(node)
+
+
+def random_operands(node: fx.Node) -> list[fx.Node]:
+    """In the order of the arguments, repeats included."""
+    leaves = pytree.tree_leaves((node.args, node.kwargs)) if reads_values(node) else []
+    return [leaf for leaf in leaves if is_random(leaf)]
+
+
+def value_users(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if reads_values(user) and not user.meta.get("shape only")]
+
+
+def random_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """Those whose value matters. Others may linger, because something reads their shape."""
+    return [node for node in graph.nodes if is_random(node) and not node.meta.get("shape only")]
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, with the defaults filled in."""
+    formal = private.schema(node.target).arguments  # type: ignore[arg-type]
+    named = {argument.name: argument.default_value for argument in formal}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Traces `function` into the graph just before `origin`, and returns its result as nodes.
+
+    Returns `NotImplemented`, and adds nothing, if the function does.
+    """
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
+    declined = []
+
+    def on_values(*values: Any) -> Any:
+        known = dict(zip(inputs, values, strict=False))
+        args, kwargs = pytree.tree_unflatten([known[x] if isinstance(x, fx.Node) else x for x in leaves], spec)
+        result = function(*args, **kwargs)
+        declined.append(result is NotImplemented)
+        return None if declined[0] else result
+
+    # Fresh tensors, since two nodes may share one; and at least one, to name the fake mode.
+    examples = [value(node) for node in inputs] + [pytree.tree_leaves(value(origin))[0]]
+    traced = private.trace(on_values, pytree.tree_map_only(Tensor, Tensor.detach, examples), pre_dispatch=True)
+    if declined[0]:
+        return NotImplemented
+    graph, copies = origin.graph, dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    with graph.inserting_before(origin):
+        for node in traced.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            copy.meta = {"val": node.meta.get("val"), **provenance(origin)}
+            if node.op == "get_attr":
+                copy.target = copy.name
+                setattr(graph.owning_module, copy.name, getattr(traced, str(node.target)))
+            mark(copy)
+    return fx.node.map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+
+
+def replace(node: fx.Node, result: Any) -> None:
+    """Hands the users of `node` to `result`: a node, or a sequence for an operator with several outputs."""
+    if isinstance(result, fx.Node):
+        node.replace_all_uses_with(result)
+    else:
+        for user in list(node.users):
+            assert user.target is operator.getitem
+            replace(user, result[user.args[1]])
+    node.graph.erase_node(node)
+
+
+def substitute(node: fx.Node, function: Callable[..., Any]) -> bool:
+    """Replaces `node` by `function` of its own arguments, unless the function declines."""
+    result = emit(node, function, *node.args, **node.kwargs)
+    if result is not NotImplemented:
+        replace(node, result)
+    return result is not NotImplemented
+
+
+def provenance(node: fx.Node) -> dict[str, Any]:
+    kept = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "custom") if key in node.meta}
+    return {**kept, "origin": origin_name(node)}
+
+
+def origin_name(node: fx.Node) -> str:
+    """The operator that the user's code called, which `node` may be one part of."""
+    return node.meta.get("origin") or getattr(node.target, "__name__", str(node.target)).split(".")[0]
+
+
+def module_path(node: fx.Node) -> str:
+    """Within the user's model, which capture holds as `model`."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].removeprefix("model").removeprefix(".") if paths else ""
+
+
+def source_line(trace: str) -> str:
+    """The innermost frame of a stack trace that lies outside PyTorch, or failing that the innermost."""
+    frames = re.findall(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?! *File ) +([^\n]*))?', trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[1:])]
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[0])] or frames
+    return f"{own[-1][0]}:{own[-1][1]}: {own[-1][2]}".rstrip(": ") if own else ""
+
+
+def whereabouts(node: fx.Node) -> str:
+    path, line = module_path(node), source_line(node.meta.get("stack_trace") or "")
+    return (f"in module {path!r}" if path else "in the model's forward") + (f" ({line})" if line else "")

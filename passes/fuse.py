@@ -1,0 +1,146 @@
+"""Fuses pointwise operators on one random tensor into one function.
+
+`x * sigmoid(x)`, or a spelled-out GELU, is then integrated as a whole, with no Gaussian fitted in
+between and no correlation between its branches to track.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.passes.editing import draws, is_random, provenance, random_nodes, random_operands, tidy, value_users
+from avp_fx.rules.activations import ONE_SIGNED, SMOOTH, has_edge
+from avp_fx.rules.pointwise import curve, line
+from avp_fx.rules.registry import RULES, is_pointwise
+
+aten = torch.ops.aten
+_AFFINE = {aten.add, aten.sub, aten.rsub, aten.neg, aten.clone, aten.alias, aten._to_copy, aten.mul}
+_JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.remainder, aten.fmod}
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    result = node.meta.get("val")
+    return is_pointwise(node.target) and isinstance(result, Tensor) and not draws(node) and _family(node) not in _JUMPS
+
+
+def is_affine(node: fx.Node) -> bool:
+    """In its random operands."""
+    if not node.meta["val"].is_floating_point() or not all(x.meta["val"].is_floating_point() for x in random_operands(node)):
+        return False
+    if _family(node) == aten.mul:
+        return len(random_operands(node)) == 1
+    return node.target is line or _family(node) in _AFFINE | {aten.where, aten.masked_fill}
+
+
+def _family(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def fuse(graph: fx.Graph) -> None:
+    roots = _roots(graph)
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for end in [node for node in roots if any(roots.get(user) is not roots[node] for user in value_users(node))]:
+        members, waiting = {end}, [end]
+        while waiting:
+            found = {x for x in random_operands(waiting.pop()) if x in roots and roots[x] is roots[end]} - members
+            members |= found
+            waiting += found
+        _fuse(sorted(members, key=order.__getitem__))
+    tidy(graph)
+
+
+def _roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node that is a pointwise function of one random node: that node."""
+    cuts: set[fx.Node] = set()
+    while True:
+        roots: dict[fx.Node, fx.Node] = {}
+        for node in random_nodes(graph):
+            if is_elementwise(node):
+                found = {x if x in cuts else roots.get(x, x) for x in random_operands(node)}
+                if len(found) == 1:
+                    roots[node] = found.pop()
+        # A value that is also used elsewhere starts a new chain, so that both users share its noise.
+        escaping = {x for x in roots if len({roots.get(user) for user in value_users(x)}) > 1} - cuts
+        forks = {x for x in roots if _forks(x, roots)} - cuts
+        if not escaping | forks:
+            return roots
+        cuts |= escaping | forks
+
+
+def _forks(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> bool:
+    """Whether `node` feeds two different ends of its chain."""
+    if len(value_users(node)) < 2:
+        return False
+    ends, seen, waiting = set(), set(), [node]
+    while waiting:
+        current = waiting.pop()
+        for user in value_users(current):
+            if roots.get(user) is not roots[node]:
+                ends.add(current)
+            elif user not in seen:
+                seen.add(user)
+                waiting.append(user)
+    return len(ends) > 1
+
+
+def _fuse(members: list[fx.Node]) -> None:
+    def is_plain(node: fx.Node) -> bool:
+        return is_affine(node) and len(random_operands(node)) == 1
+
+    # Affine steps at either end are exact on their own, and may leave an operator with a closed form.
+    while members and is_plain(members[-1]):
+        members.pop()
+    while len(members) > 1 and is_plain(members[0]) and all(
+        random_operands(members[0])[0] not in random_operands(node) for node in members[1:]
+    ):
+        members.pop(0)
+    if not members or not members[-1].meta["val"].is_floating_point():
+        return
+    start, end = random_operands(members[0])[0], members[-1]
+    if not start.meta["val"].is_floating_point():
+        return
+    if len(members) == 1 and end.target in RULES and len(random_operands(end)) == 1:
+        return
+    fixed = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if not is_random(x)))
+    function = _Chain([start, *fixed], members)
+    with end.graph.inserting_before(end):
+        if all(map(is_affine, members)):
+            fused = end.graph.call_function(line, (function, start, *fixed))  # type: ignore[arg-type]
+        else:
+            one_signed = any(start in node.args[:2] and _has_edge(node) for node in members)
+            facts = {"smooth": all(map(_is_smooth, members)), "one_signed": one_signed}
+            fused = end.graph.call_function(curve, (function, start, *fixed), facts)  # type: ignore[arg-type]
+    names = dict.fromkeys(provenance(node)["origin"] for node in members)
+    fused.meta = {"val": end.meta["val"], "random": True, **provenance(end), "origin": "+".join(names)}
+    end.replace_all_uses_with(fused)
+
+
+def _has_edge(node: fx.Node) -> bool:
+    if node.target is curve:
+        return bool(node.kwargs["one_signed"])
+    return node.target in ONE_SIGNED or (node.target == aten.pow.Tensor_Scalar and has_edge(node.args[1]))  # type: ignore[arg-type]
+
+
+def _is_smooth(node: fx.Node) -> bool:
+    if node.target is curve:
+        return bool(node.kwargs["smooth"])
+    known = node.target in SMOOTH | ONE_SIGNED or _family(node) in (aten.mul, aten.pow, aten.exp, aten.gelu)
+    return known or is_affine(node)
+
+
+class _Chain:
+    """Some pointwise nodes, as a function of the nodes that they read."""
+
+    def __init__(self, inputs: Sequence[fx.Node], members: Sequence[fx.Node]) -> None:
+        self._inputs = list(inputs)
+        self._calls = [(node, node.target, node.args, dict(node.kwargs)) for node in members]
+
+    def __call__(self, *values: Any) -> Tensor:
+        known = dict(zip(self._inputs, values, strict=True))
+        for node, op, args, kwargs in self._calls:
+            if kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+                kwargs = {**kwargs, "dtype": values[0].dtype}
+            known[node] = op(*fx.node.map_arg(args, known.__getitem__), **fx.node.map_arg(kwargs, known.__getitem__))  # type: ignore[operator]
+        return known[self._calls[-1][0]]

@@ -1,0 +1,156 @@
+"""Runs a schedule on tensors. The rewrite traces one such run into a graph."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from avp_fx import private
+from avp_fx.covariance import cases, stored, sweeps
+from avp_fx.covariance.belief import Belief
+from avp_fx.covariance.cases import Cases
+from avp_fx.covariance.forward import Forward, Treatment
+from avp_fx.covariance.linearization import Linearization
+from avp_fx.covariance.numerics import cholesky, widened
+from avp_fx.covariance.rows import Rows
+from avp_fx.options import Options
+from avp_fx.passes.dependence import Dependence, shape_of
+from avp_fx.passes.editing import is_random, reads_values, value
+from avp_fx.passes.schedule import Schedule
+from avp_fx.passes.steps import applied
+from avp_fx.result import Moments
+from avp_fx.rules.step import Random
+
+
+@dataclass
+class _Pass:
+    forward: Forward
+    beliefs: dict[int, Belief] = field(default_factory=dict)
+    linear: dict[int, Linearization] = field(default_factory=dict)
+
+
+class Propagation(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, facts: Dependence, schedule: Schedule, options: Options) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.facts, self.schedule, self.options = facts, schedule, options
+        self.symbols: dict[sympy.Symbol, Any] = {}
+        self.rows = cache(self._rows)
+
+    def moments(self, inputs: Sequence[Tensor]) -> list[Moments | Tensor]:
+        """One result for each output of the graph: `Moments` if it is floating-point."""
+        self._run_fixed(inputs)
+        schedule = self.schedule
+        body = [n for n in range(len(self.facts.nodes)) if n not in schedule.tail]
+        main = self._forward(body, self._cases(body), schedule.treatments)
+        found = {n: self._read(n, main) for n, readout in schedule.readouts.items() if readout.form != "sweeps" and n in body}
+        if schedule.anchors:
+            found |= self._swept(main)
+        return [self._result(node, found) for node in self.graph.output_node().args[0]]  # type: ignore[union-attr]
+
+    def _run_fixed(self, inputs: Sequence[Tensor]) -> None:
+        """The nodes that no noise reaches run once, as they are."""
+        self.args_iter = iter(inputs)
+        for node in self.graph.nodes:
+            if node.op == "output":
+                continue
+            if not is_random(node):
+                self.env[node] = self.run_node(node)
+                if isinstance(self.env[node], Tensor) and node.meta.get("val") is not None:
+                    sizes = zip(shape_of(node), self.env[node].shape, strict=True)
+                    self.symbols = {symbol: size for symbol, size in sizes if symbol.is_symbol} | self.symbols
+            elif isinstance(example := value(node), Tensor) and not all(map(reads_values, node.users)):
+                shape = [private.evaluate(size, self.symbols) for size in shape_of(node)]
+                self.env[node] = torch.empty(shape, dtype=example.dtype, device=example.device)
+
+    def _rows(self, number: int) -> Rows:
+        layout = self.facts.layouts[number]
+        parts = tuple(tuple(private.evaluate(size, self.symbols) for size in sizes) for sizes in layout.parts)
+        return Rows(parts, layout.positions)
+
+    def _forward(
+        self, numbers: Iterable[int], given: Cases, treatments: Sequence[Treatment], start: _Pass | None = None, plain: bool = False
+    ) -> _Pass:
+        run = start or _Pass(Forward(self.schedule.rank, given))
+        for number in numbers:
+            linear = given.conditioned(number, self._linearized(number, run.beliefs, plain), self.rows(number))
+            operands = [run.beliefs[x] for x in self.facts.operands[number]]
+            run.linear[number] = linear
+            run.beliefs[number] = run.forward.advance(number, linear, operands, treatments[number], self.rows(number))
+        return run
+
+    def _linearized(self, number: int, beliefs: Mapping[int, Belief], plain: bool) -> Linearization:
+        bound, first_order = self.facts.bound[number], self.options.method == "taylor" or (plain and bool(__import__("os").environ.get("SF")))
+        related = self.schedule.related[number] and not plain and self.options.cov != "diag"
+
+        def load(node: fx.Node) -> Any:
+            if node not in bound.operands:
+                return widened(self.env[node]) if isinstance(self.env[node], Tensor) else self.env[node]
+            x = self.facts.number[node]
+            return Random(beliefs[x].mean.shape[1:], beliefs[x], related, self.schedule.treatments[x].pooling, first_order)
+
+        step = applied(bound.rule, bound.call, load)
+        linear = step.linearize()
+        return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
+
+    def _cases(self, body: Sequence[int]) -> Cases:
+        """Chooses what to condition on, from a first pass that ignores correlations."""
+        wanted = self.schedule.conditioning
+        if wanted.kind == "none":
+            return Cases()
+        plain = [Treatment(defers=how.defers, separate=how.separate, shared=how.shared) for how in self.schedule.treatments]
+        scout = self._forward(body, Cases(), plain, plain=True)
+        if wanted.kind == "masks":
+            gains: dict[int, Any] = {n: (scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
+            return cases.over_masks(wanted.depth, gains)
+        noise = scout.forward.noise
+        sites = {n: (noise[n], noise[n].sensitivity(c)) for n, c in self._cotangents(scout) if n in wanted.sites}
+        return cases.along_dominant(wanted.count, sites)
+
+    def _cotangents(self, run: _Pass) -> Iterable[tuple[int, Tensor]]:
+        tape = {n: sweeps.Record(linear.push, self.facts.operands[n], linear.mean) for n, linear in run.linear.items()}
+        return sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors})
+
+    def _swept(self, run: _Pass) -> dict[int, Moments]:
+        anchors, given = self.schedule.anchors, run.forward.cases
+        means = torch.cat([self.rows(n).gather(run.beliefs[n].mean) for n in anchors], -1)
+        mean, gram = given.combined(means, sweeps.covariance(self._cotangents(run), run.forward))
+        found, start = {}, 0
+        for n in anchors:
+            rows = self.rows(n)
+            own = slice(start, start + math.prod(rows.block))
+            start, block, centre = own.stop, gram[..., own, own], rows.scatter(mean[..., own])
+            if n in self.schedule.readouts:
+                var = rows.scatter(block.diagonal(dim1=-2, dim2=-1)).clamp_min(0)
+                found[n] = Moments.trusted(centre, var, stored.from_gram(block, rows))
+            if below := [m for m in self.schedule.tail if self._anchor_of(m) == n]:
+                factor = rows.scatter(cholesky(block))[:, None]
+                start_from = _Pass(Forward(0, Cases(), factor.shape[0]), {n: Belief(centre[None], factor)})
+                tail = self._forward(below, Cases(), self.schedule.treatments, start_from)
+                found |= {m: self._read(m, tail) for m in below if m in self.schedule.readouts}
+        return found
+
+    def _anchor_of(self, number: int) -> int:
+        while number in self.schedule.tail:
+            (number,) = self.facts.operands[number]
+        return number
+
+    def _read(self, number: int, run: _Pass) -> Moments:
+        readout, belief, correlation = self.schedule.readouts[number], run.beliefs[number], None
+        if readout.form == "columns":
+            correlation = stored.from_columns(belief, readout.independent)
+        elif readout.form == "matrix" and (matrix := run.linear[number].matrix) is not None:
+            (operand,), (reads,) = self.facts.operands[number], self.facts.steps[number].reads
+            axis = belief.mean.ndim - 1 + min(reads.summed)
+            correlation = stored.from_matrix(matrix, run.beliefs[operand].var[0], axis, readout.independent)
+        return Moments.trusted(belief.mean[0], belief.var[0], correlation)
+
+    def _result(self, node: fx.Node, found: Mapping[int, Moments]) -> Moments | Tensor:
+        if is_random(node):
+            return found[self.facts.number[node]]
+        fixed: Any = self.env[node]
+        return Moments.trusted(fixed, torch.zeros_like(widened(fixed))) if fixed.is_floating_point() else fixed
