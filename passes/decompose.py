@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from avp_fx import private
-from avp_fx.passes.editing import is_random, mark, substitute, tidy
+from avp_fx.passes.editing import Opened, is_random, mark, substitute, tidy
 from avp_fx.rules.registry import DECOMPOSITIONS, RULES, is_pointwise
 
 
@@ -17,8 +17,14 @@ def decompose(graph: fx.Graph, keep: Container[Any] = ()) -> None:
     while node.op != "output":
         mark(node)
         before = node.prev
-        if is_random(node) and node.target not in keep and not node.meta.get("reduced") and _expanded(node):
-            node = before
+        # An operator that reappears in its own decomposition has no simpler form.
+        lineage = node.meta.get("lineage", ())
+        if is_random(node) and node.target not in keep and lineage.count(node.target) < 2 and "reduced" not in node.meta:
+            node.meta["lineage"] = (*lineage, node.target)
+            if _expanded(node):
+                node = before
+            else:
+                node.meta.update(lineage=(), reduced=True)
         node = node.next
     tidy(graph)
 
@@ -27,13 +33,12 @@ def _expanded(node: fx.Node) -> bool:
     op = node.target
     if op in DECOMPOSITIONS and substitute(node, DECOMPOSITIONS[op]):
         return True
-    node.meta["reduced"] = True
     if op in RULES or op is operator.getitem or not isinstance(op, private.OpOverload):
         return False
     if private.is_composite(op):
-        return substitute(node, op.decompose)
+        return substitute(node, Opened(op))
     if op in private.core_decompositions() and not _is_curve(node):
-        return substitute(node, private.core_decompositions()[op])
+        return substitute(node, Opened(private.core_decompositions()[op]))
     return False
 
 

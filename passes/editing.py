@@ -80,14 +80,25 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
+class Opened:
+    """A function whose composite operators are to be traced through."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = torch.func.functionalize(function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
 def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Traces `function` into the graph just before `origin`, and returns its result as nodes.
 
-    Returns `NotImplemented`, and adds nothing, if the function does.
+    Returns `NotImplemented`, and adds nothing, if the function does. Composite operators stay
+    whole, unless the function is `Opened`.
     """
     leaves, spec = pytree.tree_flatten((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
-    declined = []
+    declined, whole = [], not isinstance(function, Opened)
 
     def on_values(*values: Any) -> Any:
         known = dict(zip(inputs, values, strict=False))
@@ -98,7 +109,7 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
 
     # Fresh tensors, since two nodes may share one; and at least one, to name the fake mode.
     examples = [value(node) for node in inputs] + [pytree.tree_leaves(value(origin))[0]]
-    traced = private.trace(on_values, pytree.tree_map_only(Tensor, Tensor.detach, examples), pre_dispatch=True)
+    traced = private.trace(on_values, pytree.tree_map_only(Tensor, Tensor.detach, examples), pre_dispatch=whole)
     if declined[0]:
         return NotImplemented
     graph, copies = origin.graph, dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=False))
@@ -107,7 +118,7 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
             if node.op in ("placeholder", "output"):
                 continue
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {"val": node.meta.get("val"), **provenance(origin)}
+            copy.meta = {"val": node.meta.get("val"), "lineage": origin.meta.get("lineage", ()), **provenance(origin)}
             if node.op == "get_attr":
                 copy.target = copy.name
                 setattr(graph.owning_module, copy.name, getattr(traced, str(node.target)))

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from avp_fx import private
 from avp_fx.covariance import cases, stored, sweeps
 from avp_fx.covariance.belief import Belief
-from avp_fx.covariance.cases import Cases
+from avp_fx.covariance.cases import Cases, Site
 from avp_fx.covariance.forward import Forward, Treatment
 from avp_fx.covariance.linearization import Linearization
 from avp_fx.covariance.numerics import cholesky, widened
@@ -104,12 +104,11 @@ class Propagation(fx.Interpreter):
             return Cases()
         plain = [Treatment(defers=how.defers, separate=how.separate, shared=how.shared) for how in self.schedule.treatments]
         scout = self._forward(body, Cases(), plain, plain=True)
+        sites = {n: Site(scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
         if wanted.kind == "masks":
-            gains: dict[int, Any] = {n: (scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
-            return cases.over_masks(wanted.depth, gains)
-        noise = scout.forward.noise
-        sites = {n: (noise[n], noise[n].sensitivity(c)) for n, c in self._cotangents(scout) if n in wanted.sites}
-        return cases.along_dominant(wanted.count, sites)
+            return cases.over_masks(wanted.depth, sites)
+        reached = ((n, cotangent) for n, cotangent in self._cotangents(scout) if n in sites)
+        return cases.along_dominant({n: replace(sites[n], sensitivity=sites[n].source.sensitivity(c)) for n, c in reached})
 
     def _cotangents(self, run: _Pass) -> Iterable[tuple[int, Tensor]]:
         tape = {n: sweeps.Record(linear.push, self.facts.operands[n], linear.mean) for n, linear in run.linear.items()}

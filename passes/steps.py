@@ -64,7 +64,9 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
             rule = _rule(node, call)
             bound[node] = Bound(rule, call, applied(rule, call, partial(shape_only, call=call)))
         except Refusal as refusal:
-            failures[f"  - {origin_name(call)} {whereabouts(call)}\n    {refusal}"] = None
+            own = str(getattr(call.target, "__name__", "")).split(".")[0]
+            name = origin_name(call) + (f" (by way of {own})" if own not in origin_name(call) and call.target != WINNERS else "")
+            failures[f"  - {name} {whereabouts(call)}\n    {refusal}"] = None
     if failures:
         raise UnsupportedOpError(
             "Noise reaches operators that avp_fx cannot propagate it through:\n" + "\n".join(failures) + "\n"

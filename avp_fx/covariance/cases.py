@@ -6,9 +6,11 @@ noise that moves the output most, or the likely values of a few masks, with thei
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate, combinations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,17 +20,6 @@ from avp_fx.covariance.linearization import Linearization
 from avp_fx.covariance.numerics import TINY, gram, root
 from avp_fx.covariance.rows import Rows
 from avp_fx.covariance.source import Source
-
-# Gauss–Hermite nodes and weights for a standard normal.
-_HERMITE = {
-    2: ([-1.0, 1.0], [0.5, 0.5]),
-    3: ([-math.sqrt(3), 0.0, math.sqrt(3)], [1 / 6, 2 / 3, 1 / 6]),
-    5: (
-        [sign * math.sqrt(5 + side * math.sqrt(10)) for sign, side in ((-1, 1), (-1, -1), (0, 1), (1, -1), (1, 1))],
-        [(7 - 2 * math.sqrt(10)) / 60, (7 + 2 * math.sqrt(10)) / 60, 8 / 15]
-        + [(7 + 2 * math.sqrt(10)) / 60, (7 - 2 * math.sqrt(10)) / 60],
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -92,20 +83,67 @@ class Cases:
         return mean, (weights[..., None] * (grams + apart[..., :, None] * apart[..., None, :])).sum(0)
 
 
-def along_dominant(points: int, sites: Mapping[int, tuple[Source, Tensor]]) -> Cases:
-    """Quadrature points, from each site's source and sensitivity."""
-    outputs = torch.stack([gram(sensitivity) for _, sensitivity in sites.values()]).sum(0)
-    top = _top_eigenvector(outputs).movedim(-1, 0)[..., None]
-    pulls = {step: (top * sensitivity).sum(0) for step, (_, sensitivity) in sites.items()}
-    order = sorted(pulls, reverse=True)
-    tails = list(accumulate(pulls[step].square().sum(-1, keepdim=True) for step in order))
-    length = root(tails[-1])
-    direction = {step: pull / length for step, pull in pulls.items()}
-    remaining = {step: tail / length.square() for step, tail in zip(order, tails, strict=True)}
-    nodes, weights = (outputs.new_tensor(values) for values in _HERMITE[points])
-    nodes = nodes.reshape(-1, *[1] * (length.ndim - 1))
-    shifts = {step: source.variables.scatter(nodes * direction[step]) for step, (source, _) in sites.items()}
-    return Cases(weights, shifts, direction=direction, remaining=remaining)
+@dataclass(frozen=True)
+class Site:
+    """What a first pass learns about one noise site."""
+
+    source: Source
+    gain: Tensor | None
+    """Of a mask; None for Gaussian noise."""
+    sensitivity: Tensor | None = None
+
+
+def along_dominant(sites: Mapping[int, Site]) -> Cases:
+    """Three points on t = u·ε, where u is the unit direction of the noise that moves the outputs most.
+
+    Masks are skewed, and so is t. The points are its Gauss rule, exact to the fourth moment, and
+    each mask's conditional mean is its regression on t and t².
+    """
+    sensitivities: dict[int, Any] = {step: site.sensitivity for step, site in sites.items()}
+    top = _top_eigenvector(_total(map(gram, sensitivities.values()))).movedim(-1, 0)[..., None]
+    unit, _ = _normalised({step: (top * sensitivity).sum(0) for step, sensitivity in sensitivities.items()})
+    skews: dict[int, Any] = {step: _skew(site) for step, site in sites.items()}
+    third = _total((skews[step] * u**3).sum(-1, keepdim=True) for step, u in unit.items())
+    excess = {step: 0 if site.gain is None else skews[step] ** 2 - 2 for step, site in sites.items()}
+    fourth = 3 + _total((excess[step] * u**4).sum(-1, keepdim=True) for step, u in unit.items())
+
+    span = (fourth - third.square()).clamp_min(1 + 1e-4)
+    reach = (third.square() / 4 + span).sqrt()
+    nodes = torch.cat([third / 2 - reach, torch.zeros_like(third), third / 2 + reach])
+    outer = 1 / (2 * reach * (reach + nodes.new_tensor([-0.5, 0, 0.5]).reshape(3, *[1] * (third.ndim - 1)) * third))
+    weights = torch.cat([outer[:1], 1 - 1 / span, outer[2:]])
+    quadratic = (nodes.square() - third * nodes - 1) / (span - 1)
+
+    shifts, spreads, tilted = {}, {}, {}
+    for step, u in unit.items():
+        shift = u * nodes + (skews[step] * u - third) * u * quadratic
+        shifts[step], tilted[step] = sites[step].source.variables.scatter(shift), u.expand_as(shift)
+        if sites[step].gain is not None:
+            # A skewed variable's variance moves with its mean.
+            var = (1 + shift * skews[step]).clamp_min(0)
+            spreads[step], tilted[step] = sites[step].source.variables.scatter(root(var)), u * root(var)
+    direction, remaining = _normalised(tilted)
+    return Cases(weights, shifts, spreads, direction, remaining)
+
+
+def _skew(site: Site) -> Tensor | float:
+    if site.gain is None:
+        return 0.0
+    skew = site.gain - 1 / site.gain.clamp_min(1e-3)
+    return site.source.variables.gather(skew.expand(1, *site.source.variables.shape)) if skew.ndim else skew
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
+def _normalised(parts: Mapping[int, Tensor]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """A unit vector from its parts by step, and its squared length from each step on."""
+    order = sorted(parts, reverse=True)
+    tails = list(accumulate(parts[step].square().sum(-1, keepdim=True) for step in order))
+    scale = 1 / root(tails[-1])
+    remaining = {step: tail * scale * scale for step, tail in zip(order, tails, strict=True)}
+    return {step: part * scale for step, part in parts.items()}, remaining
 
 
 def _top_eigenvector(matrix: Tensor) -> Tensor:
@@ -133,13 +171,15 @@ def mask_patterns(masks: int, depth: int) -> list[list[int]]:
     return patterns
 
 
-def over_masks(depth: int, sites: Mapping[int, tuple[Source, Tensor]]) -> Cases:
-    """The likely values of a few masks, from each site's source and gain."""
-    sizes: Sequence[int] = [math.prod(source.block) for source, _ in sites.values()]
-    like = next(iter(sites.values()))[1]
+def over_masks(depth: int, sites: Mapping[int, Site]) -> Cases:
+    """The likely values of a few masks."""
+    sizes: Sequence[int] = [math.prod(site.source.block) for site in sites.values()]
+    like = next(iter(sites.values())).source.var
     patterns = like.new_tensor(mask_patterns(sum(sizes), depth)).split(sizes, 1)
     weights, shifts, spreads = like.new_ones(()), {}, {}
-    for (step, (source, gain)), pattern in zip(sites.items(), patterns, strict=True):
+    for (step, site), pattern in zip(sites.items(), patterns, strict=True):
+        source, gain = site.source, site.gain
+        assert gain is not None
         keep = 1 / (1 + gain.square())
         chance = torch.where(pattern > 0, keep, torch.where(pattern < 0, 1 - keep, 1))
         weights = weights * chance.prod(1)

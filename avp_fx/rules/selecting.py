@@ -197,15 +197,15 @@ def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
         mean = x.mean if isinstance(x, Random) else x[None]
         beaten, closeness = _rivalries(x, mean, axis)
         stays = 1 - keep * beaten
-        wins = torch.stack([math.prod(row.unbind(axis)[1:], start=row.select(axis, 0)) for row in stays.unbind(axis - 1)], axis)
         # A negative value wins only if nothing is dropped, since a dropped entry is a zero.
-        best = torch.stack([math.prod(r.unbind(axis)[1:], start=r.select(axis, 0)) for r in (1 - beaten).unbind(axis - 1)], axis)
-        wins = torch.where(mean >= 0, wins, best * keep ** (mean.shape[axis] - 1))
-        share = wins * mean
-        # What keeping an entry is worth: its own share, less what it takes from those it beats.
-        taken = (torch.where(mean.unsqueeze(axis) >= 0, beaten / stays, -1 / keep * (beaten > 0)) * share.unsqueeze(axis)).sum(axis - 1)
-        worth = share - keep * taken
-        response = torch.where(mean.abs() > TINY**0.5, worth / mean.where(mean.abs() > TINY**0.5, 1), wins)
+        all_kept = _product(1 - beaten, axis) * keep ** (mean.shape[axis] - 1)
+        wins = torch.where(mean >= 0, _product(stays, axis), all_kept)
+        # Keeping an entry brings its own share, and takes theirs from the entries that it beats.
+        victim, own = mean.unsqueeze(axis), mean.unsqueeze(axis - 1)
+        relative = (victim / own.where(own.abs() > TINY**0.5, 1)).clamp(0, 1)
+        taken = torch.where(victim >= 0, keep * beaten / stays, -_distinct(mean, axis).to(mean.dtype))
+        response = wins - (taken * relative * wins.unsqueeze(axis)).sum(axis - 1)
+        share, worth = wins * mean, response * mean
         expected = share.sum(axis)
         var = (share * mean).sum(axis) / keep - expected.square()
         fresh = var - odds(keep) * worth.square().sum(axis)
@@ -230,14 +230,28 @@ def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
     return Step("nonlinear", [without(t, [axis], [axis]) for t in operands], linearize, note="maximum of dropped values")
 
 
+def _product(t: Tensor, axis: int) -> Tensor:
+    # torch.prod's gradient needs a wait for the device.
+    first, *rest = t.unbind(axis)
+    return math.prod(rest, start=first)
+
+
+def _order(mean: Tensor, axis: int) -> Tensor:
+    return torch.arange(mean.shape[axis], device=mean.device).reshape(-1, *[1] * (-1 - axis))
+
+
+def _distinct(mean: Tensor, axis: int) -> Tensor:
+    return _order(mean, axis) != _order(mean, axis)[:, None]
+
+
 def _rivalries(x: Random | Tensor, mean: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """For entries i and j of a window: P(j beats i), and the deviation times the density of their difference at 0."""
-    order = torch.arange(mean.shape[axis], device=mean.device).reshape(-1, *[1] * (-1 - axis))
+    order = _order(mean, axis)
     gap = mean.unsqueeze(axis - 1) - mean.unsqueeze(axis)
     if not isinstance(x, Random):
         return torch.where(gap == 0, order < order[:, None], gap > 0).to(mean.dtype), torch.zeros_like(gap)
     own, rival = x.moved(lambda t: t.unsqueeze(axis)), x.moved(lambda t: t.unsqueeze(axis - 1))
     covariance = own.covariance(rival)
     apart = root(own.var + rival.var if covariance is None else (own.var + rival.var - 2 * covariance).clamp_min(0))
-    z, distinct = gaussian.standardised(gap, apart), order != order[:, None]
+    z, distinct = gaussian.standardised(gap, apart), _distinct(mean, axis)
     return gaussian.upper_tail(-z) * distinct, apart * gaussian.density(z) * distinct
