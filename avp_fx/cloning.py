@@ -4,7 +4,8 @@ import copy
 from collections.abc import Container
 from types import MethodType
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from avp_fx import private
 
@@ -41,3 +42,19 @@ def cloned(model: nn.Module, training: Container[type] = ()) -> tuple[nn.Module,
             attributes["config"] = copy.copy(attributes["config"])
             attributes["config"].use_cache = False
     return root, {copied: original for original, copied in clones.items()}
+
+
+def snapshot(model: nn.Module) -> nn.Module:
+    """A clone with tensors of its own, which need no gradient."""
+    clone, originals = cloned(model)
+    copies: dict[int, Tensor] = {}
+    for module in originals:
+        for table in (*private.tables(module)[:2], vars(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    if id(tensor) not in copies:
+                        with torch.inference_mode(False):
+                            copied = tensor.detach().clone()
+                        copies[id(tensor)] = nn.Parameter(copied, False) if isinstance(tensor, nn.Parameter) else copied
+                    table[name] = copies[id(tensor)]
+    return clone

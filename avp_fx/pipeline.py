@@ -1,65 +1,106 @@
-"""`transform`: runs the passes in order, and wraps the result as a module."""
+"""`transform`: a model in, and out a module that returns its moments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from avp_fx import private
+from avp_fx.cloning import snapshot
+from avp_fx.errors import AvpError
 from avp_fx.modes import Modes
 from avp_fx.options import Cov, Method, Options
 from avp_fx.passes.capture import Captured
-from avp_fx.passes.dependence import Dependence
-from avp_fx.passes.editing import is_random
-from avp_fx.passes.outputs import find_endings
-from avp_fx.passes.plan import plan
-from avp_fx.passes.rewrite import rewrite
-from avp_fx.passes.simplify import simplify
-from avp_fx.passes.steps import bind_rules
-from avp_fx.private import pytree
-from avp_fx.specialize import Specializing
-
-
-class Propagator:
-    """One capture, rewritten to return moments."""
-
-    def __init__(self, captured: Captured, modes: Modes, options: Options, compiles: bool) -> None:
-        graph = captured.module.graph
-        endings = find_endings(graph, detach=options.method == "moments")
-        simplify(graph, options.method)
-        facts = Dependence(bind_rules(graph, options.method), [x for x in graph.output_node().args[0] if is_random(x)])
-        self.schedule = schedule = plan(graph, facts, options)
-        self.facts = facts
-        rewritten = rewrite(captured.module, facts, schedule, options, endings)
-        self.module, self._results, self._output = rewritten.module, rewritten.results, captured.output
-        self._tables, self._names = [table for table, _ in captured.slots], [name for _, name in captured.slots]
-        inputs = captured.examples[len(captured.slots) :]
-        self.accepts = private.shape_guard(inputs)
-        self._dynamic = [[a for a, n in enumerate(x.shape) if not private.expression(n).is_number] for x in inputs]
-        self._compiles = compiles
-        self._run = torch.compile(self.module.forward) if compiles else self.module.forward
-
-    def prepare(self, tensors: Sequence[Tensor]) -> None:
-        pass
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        if self._compiles:
-            tensors = [x.contiguous().view(x.shape) for x in tensors]
-            for x, axes in zip(tensors, self._dynamic):
-                private.maybe_mark_dynamic(x, axes)
-        flat = self._run(*map(dict.__getitem__, self._tables, self._names), *tensors)
-        return self._output.filled(pytree.tree_unflatten(flat, self._results))
+from avp_fx.passes.explain import Plan
+from avp_fx.propagator import Propagator
+from avp_fx.specialize import Specializing, as_call
 
 
 class Transformed(Specializing):
-    def __init__(self, model: nn.Module, options: Options, *settings: Any) -> None:
-        super().__init__(model, *settings)
+    """Takes the model's arguments, and returns its output with a `Moments` for each floating-point tensor."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        compile: bool | None = None,
+        select: Callable[[Any], Any] | None = None,
+        rates: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__(model, compile, select, rates)
         self.options = options
+        self.register_load_state_dict_post_hook(_follow_weights)
 
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Propagator:
-        return Propagator(captured, modes, self.options, compiles)
+        program = Propagator(captured, modes, self.options, compiles, frozen=self.snapshot is not None)
+        self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()
+        return program
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest call."""
+        if self.cache.latest is None:
+            raise AvpError("There is no plan before the first call. Call the module, or give transform example_inputs.")
+        return self.cache.latest.plan
+
+    def attribute(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Each noise site's share of the output's variance: what it causes alone, over the sum for all sites."""
+        call = as_call(args, kwargs)
+        self.prepared(call)
+        return self.cache.latest.attribute(call.tensors)
+
+    def freeze(self) -> "Transformed":
+        """Answers from now on for a copy of the model as it is, and caches all that derives from its weights.
+
+        `load_state_dict` and `to` on this module take a new copy. Returns the module itself.
+        """
+        self.use(snapshot(self.model))
+        return self
+
+    def unfreeze(self) -> "Transformed":
+        """Follows the model's weights again."""
+        self.use(None)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transformed":
+        super()._apply(fn, recurse)
+        _follow_weights(self)
+        return self
 
 
-def transform(model, *, cov="auto", rank=None, method="moments", compile=None, example_inputs=None, select=None, rates=None):
-    return Transformed(model, Options(cov, rank, method), compile, select, rates)
+def _follow_weights(net: Transformed, *_: Any) -> None:
+    if net.snapshot is not None:
+        net.freeze()
+
+
+def transform(
+    model: nn.Module,
+    *,
+    cov: Cov = "auto",
+    rank: int | None = None,
+    method: Method = "moments",
+    compile: bool | None = None,
+    example_inputs: Any = None,
+    select: Callable[[Any], Any] | None = None,
+    rates: Mapping[str, float] | None = None,
+) -> Transformed:
+    """A module that returns the mean and variance of Monte-Carlo dropout on `model`, without sampling.
+
+    Args:
+        model: In train or eval mode. It is not changed, and its weights are shared.
+        cov: The form of the covariance. "auto" takes, for each node, the cheapest that keeps the
+            correlations that matter; "lowrank" does so without any dense block; "full" is dense;
+            "diag" drops all correlations.
+        rank: The number of sketch columns, which trades time for accuracy. None picks it from the graph.
+        method: "moments" matches Gaussian moments at each nonlinearity; "taylor" is first-order.
+        compile: Whether to run through Inductor. None does so on CUDA, and not on a CPU.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to capture
+            with now, and not at the first call.
+        select: A function of the model's output. The result is that function's moments.
+        rates: Drop rates that override the model's, by patterns of module names. 0 turns a site off.
+    """
+    net = Transformed(model, Options(cov, rank, method), compile, select, rates)
+    if isinstance(example_inputs, Mapping):
+        net.prepared(as_call((), dict(example_inputs)))
+    elif example_inputs is not None:
+        net.prepared(as_call(tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}))
+    return net

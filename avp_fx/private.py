@@ -1,18 +1,23 @@
 """Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch._C import _select_conv_backend
 from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -63,15 +68,24 @@ def fake_mode(values: Any) -> Any:
     return detect_fake_mode(pytree.tree_leaves(values))
 
 
-def trace(function: Callable[..., Any], values: Sequence[Any], **settings: Any) -> fx.GraphModule:
-    """The graph of `function` on fake `values`, in their own symbolic shapes."""
-    with fake_mode(values):
+def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **settings: Any) -> fx.GraphModule:
+    """The graph of `function` on `values`, in their own symbolic shapes. They are fakes of the same capture as `like`."""
+    with fake_mode(like):
         return make_fx(function, **settings)(*values)
 
 
 def resume_guards(values: Sequence[Any]) -> None:
     """Export stops recording assumptions about shapes when it returns; the later passes make some too."""
-    fake_mode(values).shape_env.frozen = False
+    mode = fake_mode(values)
+    mode.shape_env.frozen = False
+    # The C++ shape functions fix symbolic sizes. Tracing with Python's throughout would split fast kernels.
+    dispatch = mode.dispatch
+
+    def symbolically(*args: Any) -> Any:
+        with enable_python_dispatcher():
+            return dispatch(*args)
+
+    mode.dispatch = symbolically
 
 
 def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
@@ -137,3 +151,25 @@ disabled_torch_function = torch._C._disabled_torch_function_impl
 
 def has_autograd(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
+
+
+def any_batch_size() -> Any:
+    """While shapes are traced, the choice of a convolution's kernel would otherwise guard on batch < 16."""
+
+    def select(x: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes = x.fake_mode.shape_env if isinstance(x, FakeTensor) else None
+        with shapes.suppress_guards() if shapes else nullcontext():
+            return _select_conv_backend(x, *args, **kwargs)
+
+    return patch.object(torch._C, "_select_conv_backend", select)
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

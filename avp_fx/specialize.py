@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
-from avp_fx import structure
+from avp_fx import private, structure
 from avp_fx.errors import CaptureError, OptionError
 from avp_fx.modes import Modes
 from avp_fx.options import require_fraction
@@ -23,98 +22,127 @@ _CAPTURING = threading.RLock()
 _MOST_REMEMBERED_SHAPES = 1024
 
 
-class Program(Protocol):
-    def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether what capture assumed about shapes holds for these inputs."""
+Run = Callable[[Sequence[Tensor]], Any]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Any: ...
+
+class Program(Protocol):
+    @property
+    def accepts(self) -> Callable[[Sequence[Tensor]], bool]:
+        """Whether what capture assumed about shapes holds for some inputs."""
+
+    @property
+    def portable(self) -> Run:
+        """What an outer `torch.export` or `torch.compile` traces."""
+
+    def for_shapes(self, tensors: Sequence[Tensor]) -> Run: ...
 
 
 @dataclass
 class _Entry:
     program: Any
-    watch: Watch
+    watch: Watch | None
     shapes: list[torch.Size]
-    varying: list[set[int]]
+
+    def is_stale(self) -> bool:
+        return self.watch is not None and self.watch.changed()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Cache:
     """Captures cannot be copied or pickled; a copy of the module makes its own."""
 
     by_signature: dict[Any, list[_Entry]] = field(default_factory=dict)
-    by_shapes: dict[Any, _Entry] = field(default_factory=dict)
+    by_shapes: dict[Any, tuple[_Entry, Run]] = field(default_factory=dict)
     latest: Any = None
+    warned: bool = False
 
     def __reduce__(self) -> Any:
         return _Cache, ()
 
 
 class Specializing(nn.Module):
+    select: Callable[[Any], Any] | None
+    snapshot: nn.Module | None
+    """A copy that stands in for the model, and never changes."""
+    cache: _Cache
+
     def __init__(
         self, model: nn.Module, compile: bool | None, select: Callable[[Any], Any] | None, rates: Mapping[str, float] | None
     ) -> None:
         super().__init__()
         require_module(model)
-        if compile not in (None, True, False):
+        if not isinstance(compile, bool | None):
             raise OptionError(f"compile={compile!r} must be True, False or None.")
         if select is not None and not callable(select):
             raise OptionError("select must be a function of the model's output.")
+        if not isinstance(rates, Mapping | None):
+            raise OptionError('rates must map patterns of module names to rates, as in {"encoder.*": 0.2}.')
         for pattern, rate in (rates or {}).items():
             require_fraction(f"rates[{pattern!r}]", rate)
         self.model = model
         self.compiles, self.rates = compile, dict(rates or {})
         # Not a child, even if it is a module: the state is the model's alone.
         vars(self)["select"] = select
-        self._cache = _Cache()
+        self.use(None)
+
+    def use(self, snapshot: nn.Module | None) -> None:
+        vars(self).update(snapshot=snapshot, cache=_Cache())
 
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Program:
         raise NotImplementedError
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = as_call(args, kwargs)
-        device = call.tensors[0].device.type if call.tensors else "cpu"
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            return self.program(call)(call.tensors)
+        if torch.compiler.is_compiling():
+            return self._traced(call)
+        if not private.any_autocast():
+            return self.prepared(call)(call.tensors)
+        # The rewritten graph chooses its own precision: a variance cannot be kept in float16.
+        with private.no_autocast():
+            return self.prepared(call)(call.tensors)
 
-    def program(self, call: Call) -> Any:
-        cache = self._cache
+    def _traced(self, call: Call) -> Any:
+        raise NotImplementedError
+
+    def prepared(self, call: Call) -> Run:
+        cache = self.cache
         key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
-        entry = cache.by_shapes.get(key)
-        if entry is None or self._is_stale(entry):
-            with _CAPTURING:
+        found = cache.by_shapes.get(key)
+        if found is None or found[0].is_stale():
+            with _CAPTURING, torch.inference_mode(False), private.any_batch_size():
                 entry = self._entry(call)
+                cache.latest = entry.program
                 if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
                     cache.by_shapes.clear()
-                cache.by_shapes[key] = entry
-        cache.latest = entry.program
-        return entry.program
+                found = cache.by_shapes[key] = entry, entry.program.for_shapes(call.tensors)
+        cache.latest = found[0].program
+        return found[1]
 
-    def _is_stale(self, entry: _Entry) -> bool:
-        return entry.watch.changed()
+    def _entries(self, call: Call) -> list[_Entry]:
+        signature = call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
+        return self.cache.by_signature.setdefault(signature, [])
 
     def _entry(self, call: Call) -> _Entry:
-        signature = call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
-        entries = self._cache.by_signature.setdefault(signature, [])
-        entries[:] = [entry for entry in entries if not self._is_stale(entry)]
+        entries = self._entries(call)
+        entries[:] = [entry for entry in entries if not entry.is_stale()]
         found = next((entry for entry in entries if entry.program.accepts(call.tensors)), None)
         if found is None:
             found = self._captured(call, _varying_axes(call.tensors, entries))
             entries.append(found)
-        found.program.prepare(call.tensors)
         return found
 
     def _captured(self, call: Call, varying: list[set[int]]) -> _Entry:
-        model = plain(self.model)
+        source = self.model if self.snapshot is None else self.snapshot
+        model = plain(source)
         require_module(model)
-        with torch.inference_mode(False):
-            modes = modes_for(self.model, *call.arguments(call.tensors, lambda mean, _: mean))
-            captured = capture(model, modes, call, varying, self.select, self.rates)
-            on_gpu = any(x.is_cuda for x in captured.examples)
-            program = self.build(captured, modes, on_gpu if self.compiles is None else self.compiles)
-        return _Entry(program, Watch(self, captured.constants), [x.shape for x in call.tensors], varying)
+        modes = modes_for(source, *call.arguments(call.tensors, lambda mean, _: mean))
+        captured = capture(model, modes, call, varying, self.select, self.rates)
+        on_gpu = any(x.is_cuda for x in captured.examples)
+        program = self.build(captured, modes, on_gpu if self.compiles is None else self.compiles)
+        watch = Watch(self, captured.constants) if self.snapshot is None else None
+        return _Entry(program, watch, [x.shape for x in call.tensors])
 
-    def train(self, mode: bool = True) -> "Specializing":
+    def train(self, mode: bool = True) -> Self:
         """Changes nothing: the noise is always on, and all else is in eval mode."""
         return self
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
@@ -49,6 +50,19 @@ class Captured:
     @property
     def examples(self) -> list[Tensor]:
         return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.examples[len(self.slots) :]
+
+    def weights(self) -> list[Tensor]:
+        """As they are now."""
+        return [table[name] for table, name in self.slots]
+
+    def symbols(self, tensors: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
+        """The value of each symbolic size, in a call with these inputs."""
+        pairs = (pair for example, x in zip(self.inputs, tensors, strict=True) for pair in zip(example.shape, x.shape, strict=True))
+        return {symbol: size for traced, size in pairs if (symbol := private.expression(traced)).is_symbol}
 
 
 class _DataAsDetach(TorchFunctionMode):

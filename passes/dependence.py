@@ -19,6 +19,7 @@ from torch import fx
 from avp_fx import private
 from avp_fx.passes.editing import value
 from avp_fx.passes.steps import Bound
+from avp_fx.rules.selecting import DROPPED_MAX
 from avp_fx.rules.step import Reads
 
 Shape = tuple[sympy.Expr, ...]
@@ -86,6 +87,12 @@ class Dependence:
 
     def upstream(self, numbers: Iterable[int]) -> set[int]:
         return {found for n in numbers for found in (n, *nx.ancestors(self.graph, n))}
+
+    def site_of(self, number: int) -> int | None:
+        """The noise site whose masks the step reads: itself, or the one that a pooling of dropped values follows."""
+        if self.steps[number].kind == "noise":
+            return number
+        return max(self.sources[number]) if self.nodes[number].target == DROPPED_MAX else None
 
     def _is_independent(self, number: int, axis: int) -> bool:
         """Whether entries at different places along `axis` are independent."""

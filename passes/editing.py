@@ -107,9 +107,9 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
         declined.append(result is NotImplemented)
         return None if declined[0] else result
 
-    # Fresh tensors, since two nodes may share one; and at least one, to name the fake mode.
-    examples = [value(node) for node in inputs] + [pytree.tree_leaves(value(origin))[0]]
-    traced = private.trace(on_values, pytree.tree_map_only(Tensor, Tensor.detach, examples), pre_dispatch=whole)
+    # Fresh tensors, since two nodes may share one.
+    examples = pytree.tree_map_only(Tensor, Tensor.detach, [value(node) for node in inputs])
+    traced = private.trace(on_values, examples, like=value(origin), pre_dispatch=whole)
     if declined[0]:
         return NotImplemented
     graph, copies = origin.graph, dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=False))
@@ -145,6 +145,24 @@ def substitute(node: fx.Node, function: Callable[..., Any]) -> bool:
     return result is not NotImplemented
 
 
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, graph)
+
+
+def storage_of(node: Any) -> fx.Node:
+    """The node whose memory `node` may be a view of."""
+    while getattr(node.target, "is_view", False) or node.target in (entry, operator.getitem):
+        node = node.args[0]
+    return node
+
+
+def entry(x: Tensor, axis: int) -> Tensor:
+    """Marks a fixed value whose rows, along `axis`, the propagation may take a few at a time."""
+    return x
+
+
 def provenance(node: fx.Node) -> dict[str, Any]:
     kept = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "custom") if key in node.meta}
     return {**kept, "origin": origin_name(node)}
@@ -159,6 +177,12 @@ def module_path(node: fx.Node) -> str:
     """Within the user's model, which capture holds as `model`."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1].removeprefix("model").removeprefix(".") if paths else ""
+
+
+def site_name(node: fx.Node) -> str:
+    """A noise site's module; "model" for the model's own forward, and "input" for an uncertain input."""
+    inside = any(path.startswith("model") for path, _ in node.meta.get("nn_module_stack", {}).values())
+    return module_path(node) or ("model" if inside else "input")
 
 
 def source_line(trace: str) -> str:

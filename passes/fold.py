@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.passes.cost import entries
+from avp_fx.passes.editing import copied
 
 # A larger value is cheaper to rebuild than to keep, unless it is no larger than what it came from.
 _MOST_BYTES = 2**23
@@ -14,9 +15,8 @@ _MOST_BYTES = 2**23
 
 def fold_constants(module: fx.GraphModule, frozen: Mapping[int, Tensor] | None = None) -> fx.GraphModule:
     """`frozen` gives the values of some inputs, by position; the result no longer takes those."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    folded = fx.GraphModule(module, graph)
+    folded = copied(module)
+    graph = folded.graph
     inputs = graph.find_nodes(op="placeholder")
     known: dict[fx.Node, Any] = {inputs[place]: tensor for place, tensor in (frozen or {}).items()}
     given = set(known)

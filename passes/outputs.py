@@ -38,6 +38,13 @@ class Ending:
     """Whether the graph now returns the logits."""
 
 
+@dataclass(frozen=True)
+class Output:
+    node: fx.Node
+    dtype: torch.dtype
+    ending: Ending | None
+
+
 def find_endings(graph: fx.Graph, detach: bool) -> list[Ending | None]:
     output = graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]

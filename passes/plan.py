@@ -13,7 +13,7 @@ from torch import fx
 from avp_fx.covariance.forward import Tracking, Treatment
 from avp_fx.covariance.sketch import Pooling
 from avp_fx.options import Options
-from avp_fx.passes.cost import work
+from avp_fx.passes.cost import is_product, work
 from avp_fx.passes.dependence import Dependence
 from avp_fx.passes.editing import value
 from avp_fx.passes.schedule import Conditioning, Readout, Schedule
@@ -93,8 +93,10 @@ class _Planner:
         conditioning: Conditioning,
         rank: int,
     ) -> Schedule:
+        large = sum(self.work) > NEGLIGIBLE_WORK * self._row_count
+        coarse = large and self.matches_moments and self.options.cov != "full"
         return Schedule(
-            tuple(treatments), tuple(self.related), tuple(self.breaks), readouts, anchors, tail, conditioning, rank
+            tuple(treatments), tuple(self.related), tuple(self.breaks), readouts, anchors, tail, conditioning, rank, coarse
         )
 
     def _block(self, number: int, without: Sequence[int] = ()) -> float:
@@ -271,6 +273,7 @@ class _Planner:
             separate=self._is_separate(number, conditioning),
             shared=step.shared,
             echoes=number in self.echoing and self.options.cov != "diag",
+            heavy=is_product(self.facts.nodes[number]),
             pooling=Pooling() if step.rough_spread else self._poolings[number],
         )
 

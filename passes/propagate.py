@@ -1,12 +1,11 @@
 """Runs a schedule on tensors. The rewrite traces one such run into a graph."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -20,10 +19,12 @@ from avp_fx.covariance.numerics import cholesky, widened
 from avp_fx.covariance.rows import Rows
 from avp_fx.options import Options
 from avp_fx.passes.dependence import Dependence, shape_of
-from avp_fx.passes.editing import is_random, reads_values, value
+from avp_fx.passes.editing import is_random, value
+from avp_fx.passes.outputs import Output
+from avp_fx.passes.prefix import Prefix
 from avp_fx.passes.schedule import Schedule
 from avp_fx.passes.steps import applied
-from avp_fx.result import Moments
+from avp_fx.result import Link, Moments
 from avp_fx.rules.step import Random
 
 
@@ -34,38 +35,45 @@ class _Pass:
     linear: dict[int, Linearization] = field(default_factory=dict)
 
 
-class Propagation(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, facts: Dependence, schedule: Schedule, options: Options) -> None:
-        super().__init__(module, garbage_collect_values=False)
-        self.facts, self.schedule, self.options = facts, schedule, options
-        self.symbols: dict[sympy.Symbol, Any] = {}
+@dataclass(frozen=True)
+class Analysis:
+    """All that the earlier passes found out about one capture."""
+
+    prefix: Prefix
+    facts: Dependence
+    schedule: Schedule
+    options: Options
+    outputs: Sequence[Output]
+
+
+class Propagation:
+    def __init__(self, analysis: Analysis, fixed: Sequence[Any], muted: Container[int] = ()) -> None:
+        """`fixed` is what the prefix returned. The `muted` sites are replaced by their means."""
+        prefix = analysis.prefix
+        self.facts, self.schedule, self.options = analysis.facts, analysis.schedule, analysis.options
+        self.outputs, self.muted = analysis.outputs, muted
+        self.env = dict(zip(prefix.nodes, fixed, strict=False))
+        self.symbols = dict(zip(prefix.symbols, fixed[len(prefix.nodes) :], strict=True))
         self.rows = cache(self._rows)
 
-    def moments(self, inputs: Sequence[Tensor]) -> list[Moments | Tensor]:
-        """One result for each output of the graph: `Moments` if it is floating-point."""
-        self._run_fixed(inputs)
+    def results(self) -> list[Moments | Tensor]:
+        """One for each output of the graph: `Moments` if it is floating-point."""
         schedule = self.schedule
         body = [n for n in range(len(self.facts.nodes)) if n not in schedule.tail]
         main = self._forward(body, self._cases(body), schedule.treatments)
         found = {n: self._read(n, main) for n, readout in schedule.readouts.items() if readout.form != "sweeps" and n in body}
         if schedule.anchors:
             found |= self._swept(main)
-        return [self._result(node, found) for node in self.graph.output_node().args[0]]  # type: ignore[union-attr]
+        return [self._result(output, found) for output in self.outputs]
 
-    def _run_fixed(self, inputs: Sequence[Tensor]) -> None:
-        """The nodes that no noise reaches run once, as they are."""
-        self.args_iter = iter(inputs)
-        for node in self.graph.nodes:
-            if node.op == "output":
-                continue
-            if not is_random(node):
-                self.env[node] = self.run_node(node)
-                if isinstance(self.env[node], Tensor) and node.meta.get("val") is not None:
-                    sizes = zip(shape_of(node), self.env[node].shape, strict=True)
-                    self.symbols = {symbol: size for symbol, size in sizes if symbol.is_symbol} | self.symbols
-            elif isinstance(example := value(node), Tensor) and not all(map(reads_values, node.users)):
-                shape = [private.evaluate(size, self.symbols) for size in shape_of(node)]
-                self.env[node] = torch.empty(shape, dtype=example.dtype, device=example.device)
+    def _fixed(self, node: fx.Node) -> Any:
+        if node in self.env:
+            return widened(self.env[node]) if isinstance(self.env[node], Tensor) else self.env[node]
+        if not isinstance(example := value(node), Tensor):
+            return private.evaluate(private.expression(example), self.symbols)
+        # A random node, of which only the shape is read.
+        shape = [private.evaluate(size, self.symbols) for size in shape_of(node)]
+        return torch.empty((), dtype=example.dtype, device=example.device).expand(shape)
 
     def _rows(self, number: int) -> Rows:
         layout = self.facts.layouts[number]
@@ -84,17 +92,19 @@ class Propagation(fx.Interpreter):
         return run
 
     def _linearized(self, number: int, beliefs: Mapping[int, Belief], plain: bool) -> Linearization:
-        bound, first_order = self.facts.bound[number], self.options.method == "taylor" or (plain and bool(__import__("os").environ.get("SF")))
+        bound, first_order = self.facts.bound[number], self.options.method == "taylor"
         related = self.schedule.related[number] and not plain and self.options.cov != "diag"
 
         def load(node: fx.Node) -> Any:
             if node not in bound.operands:
-                return widened(self.env[node]) if isinstance(self.env[node], Tensor) else self.env[node]
+                return self._fixed(node)
             x = self.facts.number[node]
             return Random(beliefs[x].mean.shape[1:], beliefs[x], related, self.schedule.treatments[x].pooling, first_order)
 
-        step = applied(bound.rule, bound.call, load)
+        step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(number) in self.muted)
         linear = step.linearize()
+        if number in self.muted and linear.noise is not None:
+            return replace(linear, noise=linear.noise * 0)
         return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
 
     def _cases(self, body: Sequence[int]) -> Cases:
@@ -102,7 +112,7 @@ class Propagation(fx.Interpreter):
         wanted = self.schedule.conditioning
         if wanted.kind == "none":
             return Cases()
-        plain = [Treatment(defers=how.defers, separate=how.separate, shared=how.shared) for how in self.schedule.treatments]
+        plain = [Treatment(defers=how.defers, separate=how.separate, shared=how.shared, heavy=how.heavy) for how in self.schedule.treatments]
         scout = self._forward(body, Cases(), plain, plain=True)
         sites = {n: Site(scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
         if wanted.kind == "masks":
@@ -148,8 +158,11 @@ class Propagation(fx.Interpreter):
             correlation = stored.from_matrix(matrix, run.beliefs[operand].var[0], axis, readout.independent)
         return Moments.trusted(belief.mean[0], belief.var[0], correlation)
 
-    def _result(self, node: fx.Node, found: Mapping[int, Moments]) -> Moments | Tensor:
-        if is_random(node):
-            return found[self.facts.number[node]]
-        fixed: Any = self.env[node]
-        return Moments.trusted(fixed, torch.zeros_like(widened(fixed))) if fixed.is_floating_point() else fixed
+    def _result(self, output: Output, found: Mapping[int, Moments]) -> Moments | Tensor:
+        if not is_random(output.node):
+            fixed = self.env[output.node]
+            return Moments.trusted(fixed, torch.zeros_like(widened(fixed))) if fixed.is_floating_point() else fixed
+        result, ending = found[self.facts.number[output.node]], output.ending
+        if ending is not None:
+            result = result.linked(ending.kind, ending.dim) if ending.detached else result.marked(Link(ending.kind, ending.dim))
+        return result.to(output.dtype)

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx import private
-from avp_fx.options import Options
-from avp_fx.passes.dependence import Dependence
-from avp_fx.passes.editing import value
-from avp_fx.passes.fold import fold_constants
-from avp_fx.passes.outputs import Ending
-from avp_fx.passes.propagate import Propagation
-from avp_fx.passes.schedule import Schedule
+from avp_fx.passes import lower
+from avp_fx.passes.batches import mark_entries
+from avp_fx.passes.editing import copied, storage_of, value
+from avp_fx.passes.propagate import Analysis, Propagation
 from avp_fx.private import pytree
-from avp_fx.result import Link, Moments
 
 aten = torch.ops.aten
 
@@ -28,34 +24,41 @@ class Rewritten:
     """The pytree spec that turns the module's tensors into one result for each output."""
 
 
-def rewrite(
-    module: fx.GraphModule, facts: Dependence, schedule: Schedule, options: Options, endings: Sequence[Ending | None]
-) -> Rewritten:
+def rewrite(analysis: Analysis) -> Rewritten:
     specs = []
-    outputs = value(module.graph.output_node().args[0])
 
-    def run(*inputs: Tensor) -> list[Tensor]:
-        results = Propagation(module, facts, schedule, options).moments(inputs)
-        tensors, spec = pytree.tree_flatten([ended(*parts) for parts in zip(results, outputs, endings, strict=True)])
+    def run(*values: Any) -> list[Tensor]:
+        tensors, spec = pytree.tree_flatten(Propagation(analysis, values).results())
         specs.append(spec)
         return tensors
 
+    module = copied(analysis.prefix.module)
+    graph = module.graph
+    output = graph.output_node()
+    fixed: Any = output.args[0]
+    examples = lower.use_channels_last(graph, fixed)
     with torch.no_grad():
-        traced = private.trace(run, value(module.graph.find_nodes(op="placeholder")), decomposition_table=_LOWERINGS)
-    for node in traced.graph.nodes:
-        # Strides at run time need not be those seen while tracing.
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-    traced.graph.eliminate_dead_code()
-    return Rewritten(fold_constants(traced), specs[0])
+        body = private.trace(run, examples, like=value(analysis.facts.nodes[0]), decomposition_table=lower.LOWERINGS)
+    body.graph.eliminate_dead_code()
+    lower.share_repeats(body.graph)
+
+    with graph.inserting_before(output):
+        entries = mark_entries(analysis, fixed)
+        for node in body.graph.find_nodes(op="get_attr"):
+            module.register_buffer(f"body{node.target}", getattr(body, str(node.target)))
+            node.target = f"body{node.target}"
+        inputs = body.graph.find_nodes(op="placeholder")
+        results: Any = graph.graph_copy(body.graph, dict(zip(inputs, entries, strict=True)))
+        lower.free_layouts(graph)
+        output.args = ([_owned(result) for result in results],)
+    graph.eliminate_dead_code()
+    module.recompile()
+    return Rewritten(module, specs[0])
 
 
-def ended(result: Any, example: Tensor, ending: Ending | None) -> Any:
-    if not isinstance(result, Moments):
-        return result
-    if ending is not None:
-        result = result.linked(ending.kind, ending.dim) if ending.detached else result.marked(Link(ending.kind, ending.dim))
-    return result.to(example.dtype)
-
-
-_LOWERINGS: dict[Any, Any] = {}
+def _owned(result: fx.Node) -> fx.Node:
+    """A result in memory of its own, which no later write to an input or a weight can reach."""
+    op = aten.clone.default if storage_of(result).op != "call_function" else aten.contiguous.default
+    owned = result.graph.call_function(op, (result,), {"memory_format": torch.contiguous_format})
+    owned.meta["val"] = value(result)
+    return owned

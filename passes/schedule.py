@@ -38,3 +38,5 @@ class Schedule:
     """The steps below the anchors, which carry the sweeps' covariance on to the outputs."""
     conditioning: Conditioning
     rank: int
+    coarse: bool
+    """Whether the model is large enough for bfloat16 columns to save time."""

@@ -15,11 +15,13 @@ from avp_fx.options import Method
 from avp_fx.passes.editing import arguments, draws, is_random, origin_name, random_nodes, random_operands, value, whereabouts
 from avp_fx.private import pytree
 from avp_fx.rules.fallback import by_autodiff
+from avp_fx.rules.noise import DROP
 from avp_fx.rules.registry import RULES, Rule, is_pointwise
-from avp_fx.rules.selecting import WINNERS
+from avp_fx.rules.selecting import DROPPED_MAX, WINNERS
 from avp_fx.rules.step import Random, Refusal, Step
 
 aten = torch.ops.aten
+_KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
 _PIECEWISE_CONSTANT = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.heaviside, aten.div}
 
 
@@ -37,8 +39,12 @@ class Bound:
         return random_operands(self.call)
 
 
-def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any]) -> Step:
-    return rule(*fx.node.map_arg(call.args, load), **fx.node.map_arg(call.kwargs, load))
+def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any], silenced: bool = False) -> Step:
+    """`silenced`: as if the step's dropout kept everything."""
+    args, kwargs = fx.node.map_arg((call.args, call.kwargs), load)
+    if silenced and call.target in _KEEP_ARGUMENT:
+        args = [torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)]
+    return rule(*args, **kwargs)
 
 
 def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:

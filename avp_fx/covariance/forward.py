@@ -14,6 +14,7 @@ from avp_fx.covariance.belief import Belief
 from avp_fx.covariance.cases import Cases
 from avp_fx.covariance.linearization import Linearization
 from avp_fx.covariance.numerics import plus
+from avp_fx.covariance.precision import coarse, coarsely, fine
 from avp_fx.covariance.probes import probes
 from avp_fx.covariance.rows import Rows
 from avp_fx.covariance.sketch import Pooling, rescaled
@@ -40,6 +41,8 @@ class Treatment:
     """The axes along which its noise is one variable."""
     echoes: bool = False
     """Whether that noise multiplies a deviation that is itself correlated along those axes."""
+    heavy: bool = False
+    """Whether it is a large product, whose variance is worth rounding."""
     pooling: Pooling = field(default_factory=Pooling)
 
 
@@ -86,11 +89,13 @@ class Forward:
             self._exact_columns = directions.shape[0]
         if is_noise and step in self.cases.direction:
             directions, self._drift[tracking] = self.cases.deflated(step, directions, self._drift.get(tracking))
-            response = source.response(source.variables.scatter(directions)[:, None])
+            values = source.variables.scatter(directions)[:, None]
         else:
-            response = source.response(source.arranged(directions))
+            values = source.arranged(directions)
         if tracking == "sketch":
-            return replace(belief, sketch=plus(belief.sketch, response))
+            probed = source.response(coarse(values))
+            return replace(belief, sketch=fine(probed if belief.sketch is None else belief.sketch + probed))
+        response = source.response(values)
         earlier = None if belief.factor is None else _padded(belief, self._exact_columns)
         return replace(belief, factor=plus(earlier, response))
 
@@ -103,9 +108,10 @@ def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment) 
     if widths := [x.factor.shape[0] for x in operands if x.factor is not None]:
         factor = linear.push(*(_padded(x, reduce(torch.sym_max, widths)) for x in operands))
     if any(x.diagonal is not None for x in operands):
-        diagonal = linear.spread(*(x.zeros() if x.diagonal is None else x.diagonal for x in operands))
+        variances = [x.zeros() if x.diagonal is None else x.diagonal for x in operands]
+        diagonal = coarsely(linear.spread, *variances) if how.heavy else linear.spread(*variances)
     if ranks := [x.sketch.shape[0] for x in operands if x.sketch is not None]:
-        sketch = linear.push(*(x.zeros(ranks[0]) if x.sketch is None else x.sketch for x in operands))
+        sketch = coarsely(linear.push, *(x.zeros(ranks[0]) if x.sketch is None else x.sketch for x in operands))
     if any(x.private is not None for x in operands):
         private = linear.spread(operands[0].private)
     if how.rescales and diagonal is not None and sketch is not None:

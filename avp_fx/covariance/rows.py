@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from avp_fx.private import hint
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -36,12 +38,16 @@ class Rows:
         parts = ((1,) * len(p) if axis - ndim in axes else p for axis, p in enumerate(self.parts))
         return Rows(tuple(parts), self.positions)
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """From (*lead, *shape) to (*lead, *rows, block size)."""
+    def gather(self, tensor: Tensor, any_order: bool = False) -> Tensor:
+        """From (*lead, *shape) to (*lead, *rows, block size). With `any_order`, the block is in memory's order."""
         lead = tensor.shape[: tensor.ndim - len(self.parts)]
         split = tensor.expand(*lead, *self.shape).reshape(*lead, *self._split)
         ordered = split.movedim(self._moved(len(lead)), self._front(len(lead)))
-        return ordered.reshape(*ordered.shape[: len(lead) + len(self.positions)], math.prod(self.block))
+        front = len(lead) + len(self.positions)
+        if any_order:
+            by_stride = sorted(range(front, ordered.ndim), key=lambda axis: -hint(ordered.stride(axis)))
+            ordered = ordered.permute(*range(front), *by_stride)
+        return ordered.reshape(*ordered.shape[:front], math.prod(self.block))
 
     def scatter(self, tensor: Tensor) -> Tensor:
         """The inverse of `gather`. The rows, or the block, may have size 1: the result then broadcasts."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from avp_fx.covariance.numerics import TINY, root
+from avp_fx.covariance.precision import coarsely
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Pooling:
 
 def rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     """The variance of the sketched sources, given what it would be with no correlation."""
-    seen = sketch.square().sum(0)
+    seen = coarsely(lambda columns: columns.square().sum(0), sketch)
     pooled = diagonal
     for axes in (pooling.positions, pooling.features):
         if axes:

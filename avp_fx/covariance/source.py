@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.numerics import root
+from avp_fx.covariance.numerics import gram, root
+from avp_fx.covariance.precision import coarse, fine
 from avp_fx.covariance.rows import Rows
 
 
@@ -41,10 +42,16 @@ class Source:
     def response(self, values: Tensor) -> Tensor:
         """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""
         if self.loadings is None:
-            return values[:, 0] * root(self.var)
+            return root(self.var) * values[:, 0]
         if isinstance(self.loadings.shape[0], int) and self.loadings.shape[0] == 1:
-            return values[:, 0] * self.loadings
+            return self.loadings * values[:, 0]
         return torch.einsum("cl...,l...->c...", values, self.loadings)
+
+    def gram(self, cotangent: Tensor) -> Tensor:
+        """The covariance that it causes in the anchors: (cases, *rows, K, K)."""
+        if self.loadings is not None:
+            return gram(self.sensitivity(cotangent))
+        return gram(fine(self.rows.gather(coarse(cotangent) * root(self.var), any_order=True)))
 
     def sensitivity(self, cotangent: Tensor) -> Tensor:
         """The transpose of `response`, by rows: (count, cases, *rows, variables)."""

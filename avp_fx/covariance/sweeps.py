@@ -15,6 +15,7 @@ from torch import Tensor
 from avp_fx.covariance.forward import Forward
 from avp_fx.covariance.linearization import Map
 from avp_fx.covariance.numerics import gram, plus
+from avp_fx.covariance.precision import coarse, fine
 from avp_fx.covariance.rows import Rows
 
 
@@ -32,7 +33,7 @@ def cotangents(tape: Mapping[int, Record], anchors: Mapping[int, Rows]) -> Itera
     sizes = [math.prod(rows.block) for rows in anchors.values()]
     like = tape[next(iter(anchors))].mean
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
-    waiting: dict[int, Tensor | None] = {
+    waiting: dict[int, Tensor] = {
         step: rows.tile(seed).expand(sum(sizes), *tape[step].mean.shape)
         for (step, rows), seed in zip(anchors.items(), seeds, strict=True)
     }
@@ -40,9 +41,9 @@ def cotangents(tape: Mapping[int, Record], anchors: Mapping[int, Rows]) -> Itera
         if (cotangent := waiting.pop(step, None)) is None:
             continue
         yield step, cotangent
-        pulled = _transposed(record.push, [tape[operand].mean for operand in record.operands], cotangent)
+        pulled = _transposed(record.push, [tape[operand].mean for operand in record.operands], coarse(cotangent))
         for operand, part in zip(record.operands, pulled, strict=True):
-            waiting[operand] = plus(waiting.get(operand), part)
+            waiting[operand] = fine(waiting[operand] + part if operand in waiting else part)
 
 
 def _transposed(push: Map, means: Sequence[Tensor], cotangent: Tensor) -> Sequence[Tensor]:
@@ -59,7 +60,7 @@ def covariance(cotangents: Iterable[tuple[int, Tensor]], forward: Forward) -> Te
     along = None
     for step, cotangent in cotangents:
         if step in forward.fresh:
-            total = plus(total, gram(forward.fresh[step].sensitivity(cotangent)))
+            total = plus(total, forward.fresh[step].gram(cotangent))
         if step in forward.noise:
             sensitivity = forward.noise[step].sensitivity(cotangent)
             total = plus(total, gram(sensitivity))

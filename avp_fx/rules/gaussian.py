@@ -35,15 +35,13 @@ def upper_tail(z: Tensor) -> Tensor:
 
 
 def rectified(mean: Tensor, var: Tensor) -> Matched:
-    """max(x, 0), written in the smaller of the two tails so that nothing cancels."""
+    """max(x, 0). What cancels in the fresh variance is small beside slope²·v wherever it does."""
     std = root(var)
     z = standardised(mean, std)
-    positive = mean > 0
-    distance = torch.where(positive, z, -z)
-    tail = upper_tail(distance)
-    excess = density(z) - distance * tail
-    fresh = var * (tail * (1 - tail) - excess * (distance + excess)).clamp_min(0)
-    return mean.relu() + std * excess, torch.where(positive, 1 - tail, tail), fresh
+    slope = 0.5 * torch.erfc(z * -(0.5**0.5))
+    expected = torch.addcmul(density(z), z, slope)
+    fresh = torch.addcmul(torch.addcmul(slope, slope, slope, value=-1), expected, z - expected)
+    return torch.maximum(std * expected, mean), slope, var * fresh.clamp_min(0)
 
 
 def hinged(mean: Tensor, var: Tensor, left: Any, right: Any) -> Matched:

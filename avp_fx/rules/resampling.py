@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.covariance.linearization import Map
-from avp_fx.private import hint
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import Random, Step, aligned, batched, linear, require_fixed
 
@@ -111,10 +110,16 @@ def _interpolate(op: Any, space: int, taps: int, antialias: bool, x: Random, siz
         return _over_space(x, space, resample, resample, sums=False)
     periods = [taps] * space
     if antialias:
-        sizes = size or [int(hint(n) * scale) for n, scale in zip(x.shape[-space:], settings[-1], strict=True)]
-        ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], sizes, strict=True)]
+        ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], size, strict=True)]
         periods = [min(int(n), math.ceil(taps * max(1, r)) + 2) for n, r in zip(x.shape[-space:], ratios, strict=True)]
     return _over_space(x, space, resample, _squared_weights(resample, periods))
+
+
+def _with_size(op: Any, space: int, x: Tensor, size: Any, *settings: Any) -> Tensor:
+    """PyTorch's own step from scale factors to a size would fix the batch size."""
+    *corners, scales = settings
+    size = size or [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
+    return op(x, size, *corners, *(scales or [None] * space))
 
 
 for _name, _space, _taps in [
@@ -126,8 +131,9 @@ for _name, _space, _taps in [
     ("_upsample_bilinear2d_aa", 2, 2),
     ("_upsample_bicubic2d_aa", 2, 4),
 ]:
-    for _op in (getattr(aten, _name).vec, getattr(aten, _name).default):
-        rule(_op)(partial(_interpolate, _op, _space, _taps, _name.endswith("_aa")))
+    _op = getattr(aten, _name).default
+    rule(_op)(partial(_interpolate, _op, _space, _taps, _name.endswith("_aa")))
+    decomposition(getattr(aten, _name).vec)(partial(_with_size, _op, _space))
 
 
 def _grid_sample(op: Any, x: Random, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Step:

@@ -177,6 +177,7 @@ def dropped_max(dropped: Tensor, x: Tensor, keep: Tensor) -> Tensor:
 
 
 dropped_max.register_fake(lambda dropped, *_: dropped.new_empty(dropped.shape[1:]))
+DROPPED_MAX = torch.ops.avp_fx.dropped_max.default
 
 
 def pool_after_dropout(dropped: Tensor, x: Tensor, keep: Tensor, space: int, *window: Any) -> Tensor:

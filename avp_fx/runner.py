@@ -1,0 +1,107 @@
+"""Runs a rewritten graph: compiled or not, and a few rows at a time where the batch is large."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from avp_fx import private
+from avp_fx.errors import PlanTooLargeError
+from avp_fx.passes.batches import Batched, batched, whole
+from avp_fx.passes.cost import Footprint
+
+Run = Callable[..., Sequence[Tensor]]
+
+# The largest tensor of a chunk. On a CPU it must stay in the cache, and below the size at which
+# the allocator returns memory to the system after every operator. A GPU only needs a bound.
+_CHUNK_BYTES = {"cpu": 12 * 2**20}
+_ACCELERATOR_CHUNK_BYTES = 2**29
+_SURELY_FITS = 2**30
+
+
+class Runner:
+    def __init__(self, module: fx.GraphModule, device: torch.device, compiles: bool, advice: str) -> None:
+        """`advice` is the way out when the graph does not fit in memory."""
+        self._module, self._device, self._compiles, self._advice = module, device, compiles, advice
+        self._parts = batched(module)
+        self._footprint = Footprint((self._parts.each if self._parts else module).graph)
+
+    def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
+        """Refuses, before anything is allocated, sizes that will not fit."""
+        parts, pieces = self._parts, 1
+        peak, largest = self._footprint.at(symbols)
+        if parts is not None:
+            rows = symbols[parts.batch]
+            shared = self._footprint.at({**symbols, parts.batch: 0})[1]
+            budget = max(shared, _CHUNK_BYTES.get(self._device.type, _ACCELERATOR_CHUNK_BYTES))
+            # A chunk of one row would be a special case for the compiler.
+            pieces = max(1, min(-(-largest // budget), rows // 2))
+            peak = self._footprint.at({**symbols, parts.batch: -(-rows // pieces)})[0]
+        require_memory(peak, self._device, self._advice)
+        if parts is None or (pieces == 1 and not self._compiles):
+            return self._whole
+        return lambda *inputs: self._in_pieces(parts, pieces, inputs)
+
+    @cached_property
+    def _whole(self) -> Run:
+        return executable(whole(self._module), self._compiles)
+
+    @cached_property
+    def _stages(self) -> tuple[Run, Run]:
+        assert self._parts is not None
+        return executable(self._parts.once, self._compiles), executable(self._parts.each, self._compiles)
+
+    def _in_pieces(self, parts: Batched, pieces: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        once, each = self._stages
+        values = once(*inputs)
+        if pieces == 1:
+            return each(*values)
+        chunks = [[x] * pieces if axis is None else x.tensor_split(pieces, axis) for x, axis in zip(values, parts.inputs, strict=True)]
+        results = zip(*(each(*chunk) for chunk in zip(*chunks, strict=True)), strict=True)
+        return [found[0] if axis is None else torch.cat(found, axis) for found, axis in zip(results, parts.outputs, strict=True)]
+
+
+def executable(module: fx.GraphModule, compiles: bool) -> Run:
+    if not compiles:
+        return module.forward
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    varying = {
+        place: axes
+        for place, x in enumerate(examples)
+        if isinstance(x, Tensor) and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
+    }
+    compiled = torch.compile(module.forward, fullgraph=True)
+    seen: set[Any] = set()
+
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        values = list(inputs)
+        for place in varying:
+            # A tensor of our own, as the mark would otherwise stay on the caller's.
+            values[place] = values[place].detach() if not values[place].requires_grad else values[place].clone()
+            private.maybe_mark_dynamic(values[place], varying[place])
+        if (key := (torch.is_grad_enabled(), *(values[place].shape for place in varying))) in seen:
+            return compiled(*values)
+        seen.add(key)
+        with private.any_batch_size():
+            return compiled(*values)
+
+    return run
+
+
+def require_memory(needed: int, device: torch.device, advice: str) -> None:
+    if needed <= _SURELY_FITS:
+        return
+    if device.type == "cuda":
+        available = torch.cuda.mem_get_info(device)[1]
+    elif hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > 0.8 * available:
+        raise PlanTooLargeError(
+            f"This plan needs about {needed / 2**30:,.1f} GiB, and the {device.type} has {available / 2**30:,.1f} GiB. {advice}"
+        )

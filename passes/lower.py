@@ -1,0 +1,105 @@
+"""Faster spellings of the same arithmetic, chosen while the rewritten graph is traced and just after."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.passes.editing import value
+from avp_fx.private import hint
+
+aten = torch.ops.aten
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution}
+_STRIDED = {aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype, aten.view_as_complex.default}
+
+
+def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
+    """For the convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
+    convolved: set[fx.Node] = set()
+    for node in [] if any(node.target in _STRIDED for node in graph.nodes) else list(graph.nodes):
+        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
+            x: Any = node.args[0]
+            if value(x).ndim == value(node.args[1]).ndim and (layout := _CHANNELS_LAST.get(value(x).ndim)):
+                with graph.inserting_before(node):
+                    arranged = graph.call_function(aten.contiguous.default, (x,), {"memory_format": layout})
+                arranged.meta["val"] = value(x)
+                node.update_arg(0, arranged)
+                convolved.add(node)
+        elif not convolved.isdisjoint(node.all_input_nodes):
+            convolved.add(node)
+
+    def example(node: fx.Node) -> Any:
+        if not isinstance(x := value(node), Tensor):
+            return x
+        layout = _CHANNELS_LAST.get(x.ndim) if node in convolved else None
+        return x.detach() if layout is None else torch.empty_like(x, memory_format=layout)
+
+    return [example(node) for node in results]
+
+
+def free_layouts(graph: fx.Graph) -> None:
+    """Strides at run time need not be those seen while tracing: a view may have to copy, and a copy may not."""
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+            node.target = aten.contiguous.default
+
+
+def _channels_last(x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    layout = _CHANNELS_LAST.get(x.ndim)
+    if layout is None or hint(x.stride(1)) == 1 or hint(x.shape[1]) == 1:
+        return NotImplemented
+    return aten.convolution.default(x.clone(memory_format=layout), weight, *settings)
+
+
+def _transposed_convolution(
+    cotangent: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    _: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    extra: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """The gradient by the input alone, as a convolution that does not keep that input alive."""
+    if list(wanted) != [True, False, False]:
+        return NotImplemented
+    reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    margins = [r - p for r, p in zip(reach, padding, strict=True)]
+    zeros = [0] * len(stride)
+    if transposed:
+        pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, False, zeros, groups)
+        pulled = pulled[(..., *(slice(n) for n in x.shape[2:]))] if any(extra) else pulled
+    elif set(stride) == {1} and min(margins) >= 0:
+        mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+        pulled = aten.convolution(cotangent, mirrored, None, stride, margins, dilation, False, zeros, groups)
+    else:
+        sizes = zip(x.shape[2:], cotangent.shape[2:], stride, padding, reach, strict=True)
+        spare = [n - ((m - 1) * s - 2 * p + r + 1) for n, m, s, p, r in sizes]
+        pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, True, spare, groups)
+    return pulled, None, None
+
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: _channels_last,
+    aten.convolution_backward.default: _transposed_convolution,
+}
+
+
+def share_repeats(graph: fx.Graph) -> None:
+    """Computes once what the passes over the cases, or over one weight, compute again and again."""
+    seen: dict[Any, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or node.is_impure():
+            continue
+        key = node.target, repr((node.args, dict(node.kwargs)))
+        if seen.setdefault(key, node) is not node:
+            node.replace_all_uses_with(seen[key])
+    graph.eliminate_dead_code()
