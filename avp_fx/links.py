@@ -26,6 +26,7 @@ def logit_points(mean: Tensor, var: Tensor, correlation: Correlation, dim: int) 
     """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches of them."""
     # The count must not depend on the batch size, or a row's result would.
     count = 512 if mean.ndim <= 2 and mean.shape[dim] <= 256 else 64
+    count = len(correlation.columns) if correlation.kind == "samples" else count
     return count, (mean + deviation for deviation in correlation.deviations(var, dim, count))
 
 

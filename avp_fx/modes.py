@@ -55,6 +55,14 @@ def _switched(switch: tuple[int, str], value: Any, args: Any, kwargs: Any) -> tu
     return kwargs.get(name), args, {**kwargs, name: value}
 
 
+def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this call is one of dropout that has a rate, and does nothing."""
+    if function is F.multi_head_attention_forward:
+        return not _switched(_SWITCHES[function], True, args, kwargs)[0] and args[10] != 0
+    rate = (*args[1:], kwargs.get("p", 0.5))[0]
+    return function in _FUNCTIONAL and _switched(_SWITCHES[function], True, args, kwargs)[0] is False and rate != 0
+
+
 class ForcedDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,5 +1,6 @@
 """Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -173,3 +174,26 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def graph_break(module: fx.GraphModule) -> str | None:
+    """The stack trace of the break at which Dynamo ended this graph, if it did."""
+    reason: Any = module.compile_subgraph_reason
+    return "".join(traceback.format_list(reason.user_stack)) if reason.graph_break else None
+
+
+def is_wrapped_float(placeholder: fx.Node) -> bool:
+    """Dynamo passes a float that has been seen to change as a tensor."""
+    argument = placeholder.meta["grapharg"]
+    return argument.pass_arg_as_tensor and not argument.is_tensor
+
+
+def is_module_state(placeholder: fx.Node) -> bool:
+    marked = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
+    return marked or isinstance(placeholder.meta["example_value"], nn.Parameter)
+
+
+def with_provenance(module: fx.GraphModule, values: Sequence[Any]) -> Any:
+    """Runs a graph so that a trace of the run keeps each node's source line."""
+    with fx.traceback.preserve_node_meta():
+        return fx.Interpreter(module).run(*values)

@@ -60,6 +60,7 @@ class Propagator:
         self._advice = _ADVICE.get(options.cov, _ADVICE["other"])
         self._rewritten = rewrite(analysis)
         self._narrowed = analysis.schedule.coarse and private.has_bfloat16(self._device) and not self._is_exact()
+        self.random = [is_random(output.node) for output in analysis.outputs]
         self.accepts = private.shape_guard(captured.inputs)
 
     def _is_exact(self) -> bool:
@@ -95,7 +96,7 @@ class Propagator:
         symbols = self._captured.symbols(tensors)
         if "_runner" not in vars(self):
             # Folding builds constants such as an identity matrix, whose size no batch changes.
-            smallest = Footprint(self._rewritten.module.graph).at(dict.fromkeys(symbols, 0))[1]
+            smallest = Footprint(self._rewritten.module.graph).at(dict.fromkeys(symbols, 1))[1]
             require_memory(smallest, self._device, self._advice)
         return self._wrapped(self._runner.for_sizes(symbols))
 

@@ -65,6 +65,13 @@ class Moments:
         self._correlation, self._link = correlation, link
         return self
 
+    @classmethod
+    def of(cls, fixed: "Tensor | Moments") -> "Tensor | Moments":
+        """A floating-point tensor as one of no variance. Anything else is returned as it is."""
+        if isinstance(fixed, Moments) or not fixed.is_floating_point():
+            return fixed
+        return cls.trusted(fixed, torch.zeros_like(widened(fixed)))
+
     @property
     def var(self) -> Tensor:
         """The total variance: `epistemic_var` + `aleatoric_var`."""
@@ -100,6 +107,10 @@ class Moments:
         dim = self._axis(dim)
         matrix = self._structure.matrix(self._epistemic, dim)
         return matrix if self._aleatoric is None else matrix + self._aleatoric.movedim(dim, -1).diag_embed()
+
+    def fourth_moment(self) -> Tensor:
+        """The fourth central moment: that of the samples, if there are any, and otherwise a Gaussian's."""
+        return self._structure.fourth_moment(self.var)
 
     def with_aleatoric(
         self, var: "Moments | Tensor | float | None" = None, *, log_var: "Moments | Tensor | float | None" = None

@@ -16,11 +16,12 @@ from avp_fx.passes.cost import Footprint
 
 Run = Callable[..., Sequence[Tensor]]
 
-# The largest tensor of a chunk. On a CPU it must stay in the cache, and below the size at which
-# the allocator returns memory to the system after every operator. A GPU only needs a bound.
-_CHUNK_BYTES = {"cpu": 12 * 2**20}
-_ACCELERATOR_CHUNK_BYTES = 2**29
 _SURELY_FITS = 2**30
+
+
+def chunk_bytes(device: torch.device) -> int:
+    """The largest tensor of a chunk. On a CPU it should stay in the cache; a GPU only needs a bound."""
+    return 12 * 2**20 if device.type == "cpu" else 2**29
 
 
 class Runner:
@@ -36,8 +37,8 @@ class Runner:
         peak, largest = self._footprint.at(symbols)
         if parts is not None:
             rows = symbols[parts.batch]
-            shared = self._footprint.at({**symbols, parts.batch: 0})[1]
-            budget = max(shared, _CHUNK_BYTES.get(self._device.type, _ACCELERATOR_CHUNK_BYTES))
+            shared = self._footprint.at({**symbols, parts.batch: 1})[1]
+            budget = max(shared, chunk_bytes(self._device))
             # A chunk of one row would be a special case for the compiler.
             pieces = max(1, min(-(-largest // budget), rows // 2))
             peak = self._footprint.at({**symbols, parts.batch: -(-rows // pieces)})[0]

@@ -127,20 +127,33 @@ class Specializing(nn.Module):
         entries[:] = [entry for entry in entries if not entry.is_stale()]
         found = next((entry for entry in entries if entry.program.accepts(call.tensors)), None)
         if found is None:
-            found = self._captured(call, _varying_axes(call.tensors, entries))
+            found = self._captured(call, self.varying(call, [entry.shapes for entry in entries]))
             entries.append(found)
         return found
 
     def _captured(self, call: Call, varying: list[set[int]]) -> _Entry:
-        source = self.model if self.snapshot is None else self.snapshot
-        model = plain(source)
+        model = plain(self.source)
         require_module(model)
-        modes = modes_for(source, *call.arguments(call.tensors, lambda mean, _: mean))
+        modes = self.modes(call)
         captured = capture(model, modes, call, varying, self.select, self.rates)
         on_gpu = any(x.is_cuda for x in captured.examples)
         program = self.build(captured, modes, on_gpu if self.compiles is None else self.compiles)
         watch = Watch(self, captured.constants) if self.snapshot is None else None
         return _Entry(program, watch, [x.shape for x in call.tensors])
+
+    @property
+    def source(self) -> nn.Module:
+        return self.model if self.snapshot is None else self.snapshot
+
+    def modes(self, call: Call) -> Modes:
+        return modes_for(self.source, *call.arguments(call.tensors, lambda mean, _: mean))
+
+    def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
+        """Fixed image sizes give faster graphs, so an image's size varies only once it has been `seen` to."""
+        return [
+            {axis for axis, size in enumerate(x.shape) if x.ndim <= 3 or axis == 0 or any(s[place][axis] != size for s in seen)}
+            for place, x in enumerate(call.tensors)
+        ]
 
     def train(self, mode: bool = True) -> Self:
         """Changes nothing: the noise is always on, and all else is in eval mode."""
@@ -160,11 +173,3 @@ def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             )
         tensors += [x.mean, x.var] if isinstance(x, Moments) else [x]
     return Call(template, tuple(isinstance(x, Moments) for x in inputs), tensors)
-
-
-def _varying_axes(tensors: Sequence[Tensor], earlier: Sequence[_Entry]) -> list[set[int]]:
-    """Fixed image sizes give faster graphs, so an image's size varies only once it has been seen to."""
-    return [
-        {axis for axis in range(x.ndim) if x.ndim <= 3 or axis == 0 or any(e.shapes[place][axis] != x.shape[axis] for e in earlier)}
-        for place, x in enumerate(tensors)
-    ]

@@ -53,6 +53,15 @@ def positional(count: int) -> Template:
     return Template(pytree.tree_structure(((0,) * count, {})), ())
 
 
+def as_constants(value: Any) -> list[Any]:
+    """`value` as arguments that Dynamo can hand to a function that it runs while it traces."""
+    return [pytree.tree_map(lambda _: 0, value), *pytree.tree_leaves(value)]
+
+
+def from_constants(skeleton: Any, *leaves: Any) -> Any:
+    return pytree.tree_unflatten(leaves, pytree.tree_structure(skeleton))
+
+
 def _make_container(cls: type, role: str) -> None:
     if dataclasses.is_dataclass(cls):
         torch.export.register_dataclass(cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}")

@@ -12,6 +12,7 @@ from avp_fx.cloning import cloned, unwrapped
 from avp_fx.errors import CaptureError, OptionError
 from avp_fx.modes import ForcedDropout, Modes, find_modes
 from avp_fx.private import pytree
+from avp_fx.structure import as_constants, from_constants
 from avp_fx.watching import Watch
 
 
@@ -32,10 +33,11 @@ class Stochastic(nn.Module):
 
     def _traced(self, args: Any, kwargs: Any) -> Any:
         # Dynamo only simulates these writes, and guards on the model itself, so the graph is never stale.
-        forced, *flags = _flags(self, args, kwargs)
+        forced, *flags = _flags(self, *as_constants((args, kwargs)))
         modules = list(self.model.modules())
         before = [module.training for module in modules]
         with private.error_on_graph_break(True):
+            all_noise_is_on()
             for module, flag in zip(modules, flags, strict=True):
                 module.training = flag
             with ForcedDropout() if forced else nullcontext():
@@ -58,9 +60,15 @@ class Stochastic(nn.Module):
         return {**vars(self), "_found": {}}
 
 
+@torch.compiler.allow_in_graph
+def all_noise_is_on() -> Tensor:
+    """Marks Dynamo's graph for the backend."""
+    return torch.empty(0)
+
+
 @torch.compiler.assume_constant_result
-def _flags(view: Stochastic, args: Any, kwargs: Any) -> tuple[bool, ...]:
-    modes = modes_for(view, args, kwargs)
+def _flags(view: Stochastic, *call: Any) -> tuple[bool, ...]:
+    modes = modes_for(view, *from_constants(*call))
     return modes.forced, *(type(module) in modes.training for module in view.model.modules())
 
 

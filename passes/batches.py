@@ -86,23 +86,36 @@ def batched(module: fx.GraphModule) -> Batched | None:
     batch = _sizes(value(entries[0]))[entries[0].args[1]] if entries else None  # type: ignore[index]
     if batch is None or not batch.is_symbol:
         return None
-    later = set(entries)
+    once, each = cut(module, entries, sources=[marked.args[0] for marked in entries])
+    count = len(each.graph.find_nodes(op="placeholder"))
+    inputs: list[Any] = [*(marked.args[1] for marked in entries), *[None] * (count - len(entries))]
+    outputs = [_axis_of(batch, example) for example in value(module.graph.output_node().args[0])]
+    return Batched(once, each, inputs, outputs, batch)
+
+
+def cut(
+    module: fx.GraphModule, starts: Sequence[fx.Node], sources: Sequence[Any] = ()
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """What does not depend on `starts`, and what does.
+
+    The first graph returns `sources`, then what the second reads of it. The second takes `starts`, then that.
+    """
+    later = set(starts)
     for node in module.graph.nodes:
         if node.op == "output" or not later.isdisjoint(node.all_input_nodes):
             later.add(node)
-    steps = [node for node in module.graph.nodes if node in later and node.target is not entry]
+    steps = list(filter((later - set(starts)).__contains__, module.graph.nodes))
     shared = [x for x in dict.fromkeys(x for node in steps for x in node.all_input_nodes) if x not in later]
 
-    once, each, copies = fx.Graph(), fx.Graph(), {}
+    once, each = fx.Graph(), fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:
         if node not in later:
             copies[node] = once.node_copy(node, copies.__getitem__)
-    once.output([copies[node] for node in (*(marked.args[0] for marked in entries), *shared)])
-    copies = {node: each.placeholder(f"input_{place}") for place, node in enumerate((*entries, *shared))}
-    for node, placeholder in copies.items():
-        placeholder.meta["val"] = node.meta.get("val")
+    once.output([copies[node] for node in (*sources, *shared)])
+    for place, node in enumerate((*starts, *shared)):
+        copies[node] = each.placeholder(f"input_{place}")
+        copies[node].meta["val"] = node.meta.get("val")
     for node in steps:
         copies[node] = each.node_copy(node, copies.__getitem__)
-    inputs: list[Any] = [*(marked.args[1] for marked in entries), *[None] * len(shared)]
-    outputs = [_axis_of(batch, example) for example in value(steps[-1].args[0])]
-    return Batched(fx.GraphModule(module, once), fx.GraphModule(module, each), inputs, outputs, batch)
+    return fx.GraphModule(module, once), fx.GraphModule(module, each)

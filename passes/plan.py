@@ -1,7 +1,6 @@
 """Chooses, for each random node, the cheapest form of covariance that keeps the correlations that matter."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ import sympy
 from torch import fx
 
 from avp_fx.covariance.forward import Tracking, Treatment
-from avp_fx.covariance.sketch import Pooling
+from avp_fx.covariance.sketch import NEIGHBOURHOOD, Pooling
 from avp_fx.options import Options
 from avp_fx.passes.cost import is_product, work
 from avp_fx.passes.dependence import Dependence
@@ -20,7 +19,9 @@ from avp_fx.passes.schedule import Conditioning, Readout, Schedule
 from avp_fx.private import hint
 from avp_fx.rules.noise import DROP
 
-DEFAULT_RANK = 12
+DEFAULT_RANK = 16
+# Where the sweeps give the covariance, the sketch only tells each nonlinearity how wide its input is.
+HIDDEN_RANK = 4
 # Rows of a few outputs have little to pool a sketch over, and they cost little a column.
 VECTOR_RANK = 32
 ALWAYS_SWEPT = 32
@@ -31,7 +32,7 @@ MOST_LOW_RANK_COLUMNS = 64
 MOST_TAIL_COLUMNS = 256
 FEW_MASKS = 16
 MOST_MASK_CASES = 40
-MOST_OUTPUTS_FOR_QUADRATURE = int(os.environ.get("QK", 4))
+MOST_OUTPUTS_FOR_QUADRATURE = 4
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class _Planner:
             return Conditioning("masks", tuple(few), counts[depth], depth)
         deep = any(self.breaks[n] for n in facts.upstream(bends))
         if deep and sum(map(self._block, anchors)) <= MOST_OUTPUTS_FOR_QUADRATURE:
-            return Conditioning("quadrature", tuple(sites), int(os.environ.get("QP", 3)))
+            return Conditioning("quadrature", tuple(sites), 3)
         return Conditioning()
 
     def _reads_variance(self, number: int) -> bool:
@@ -188,7 +189,7 @@ class _Planner:
     def _default_rank(self, readouts: Mapping[int, Readout], tail: Sequence[int]) -> int:
         sketched = [n for n, readout in readouts.items() if readout.form == "columns" and n not in tail]
         if not sketched:
-            return int(os.environ.get("HR", 4))
+            return HIDDEN_RANK
         return DEFAULT_RANK if any(self._poolings[n].positions or self._block(n) == math.inf for n in sketched) else VECTOR_RANK
 
     def _is_separate(self, number: int, conditioning: Conditioning) -> bool:
@@ -291,7 +292,10 @@ class _Planner:
             # A leading axis of varying size is a batch, even where the rows could not be proved independent.
             batch = {-len(shape)} if shape and not shape[0].is_number else set()
             free = [a for a in range(-len(shape), 0) if shape[a] != 1 and a not in facts.layouts[n].row_axes | batch]
-            found.append(Pooling(tuple(a for a in free if a in spatial), tuple(a for a in free if a not in spatial)[-1:]))
+            space = tuple(a for a in free if a in spatial)
+            last = space == tuple(range(-len(space), 0)) and 0 < len(space) <= min(3, len(shape) - 2)
+            wide = last and max(hint(value(facts.nodes[n]).shape[a]) for a in space) > NEIGHBOURHOOD
+            found.append(Pooling(space, tuple(a for a in free if a not in spatial)[-1:], wide))
         return found
 
 

@@ -160,8 +160,7 @@ class Propagation:
 
     def _result(self, output: Output, found: Mapping[int, Moments]) -> Moments | Tensor:
         if not is_random(output.node):
-            fixed = self.env[output.node]
-            return Moments.trusted(fixed, torch.zeros_like(widened(fixed))) if fixed.is_floating_point() else fixed
+            return Moments.of(self.env[output.node])
         result, ending = found[self.facts.number[output.node]], output.ending
         if ending is not None:
             result = result.linked(ending.kind, ending.dim) if ending.detached else result.marked(Link(ending.kind, ending.dim))

@@ -57,13 +57,13 @@ class Cases:
         return replace(given, noise=linear.noise * spread, gain=linear.gain * spread, fresh=fresh)
 
     def deflated(self, step: int, directions: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor]:
-        """A site's columns (count, variables), given that the noise along `direction` is fixed.
+        """A site's columns (count, cases, variables), given that the noise along `direction` is fixed.
 
         `drift` is how far each column has moved along it at earlier sites, which this site and
         the later ones must take back. Returns the columns by rows, and the new drift.
         """
         own, remaining = self.direction[step], self.remaining[step] + 1e-6
-        directions = directions.reshape(directions.shape[0], *[1] * (own.ndim - 1), directions.shape[1])
+        directions = directions.reshape(*directions.shape[:2], *[1] * (own.ndim - 2), directions.shape[2])
         mass = own.square().sum(-1, keepdim=True)
         along = (directions * own).sum(-1, keepdim=True)
         taken = along / (1 + root((1 - mass / remaining).clamp_min(0)))
@@ -184,6 +184,6 @@ def over_masks(depth: int, sites: Mapping[int, Site]) -> Cases:
         chance = torch.where(pattern > 0, keep, torch.where(pattern < 0, 1 - keep, 1))
         weights = weights * chance.prod(1)
         shift = torch.where(pattern > 0, gain, torch.where(pattern < 0, -1 / gain, 0))
-        shifts[step] = source.variables.tile(shift)[:, 0]
-        spreads[step] = source.variables.tile(1 - pattern.abs())[:, 0]
+        shifts[step] = source.variables.tile(shift)
+        spreads[step] = source.variables.tile(1 - pattern.abs())
     return Cases(weights, shifts, spreads)

@@ -82,10 +82,12 @@ class Forward:
         if tracking == "diagonal":
             return belief
         if tracking == "sketch":
-            directions = probes(source.block, self.rank, 2 * step + is_noise, belief.mean)
+            # Each quadrature point has probes of its own, so that their errors partly cancel.
+            salts = range(6 * step + 3 * is_noise, 6 * step + 3 * is_noise + (self.cases.count if self.cases.direction else 1))
+            directions = torch.stack([probes(source.block, self.rank, salt, belief.mean) for salt in salts], 1)
         else:
             identity = torch.eye(math.prod(source.block), dtype=belief.mean.dtype, device=belief.mean.device)
-            directions = F.pad(identity, [0, 0, self._exact_columns, 0])
+            directions = F.pad(identity, [0, 0, self._exact_columns, 0])[:, None]
             self._exact_columns = directions.shape[0]
         if is_noise and step in self.cases.direction:
             directions, self._drift[tracking] = self.cases.deflated(step, directions, self._drift.get(tracking))

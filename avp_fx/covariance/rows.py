@@ -60,8 +60,8 @@ class Rows:
         return split.expand(*lead, *self._split).reshape(*lead, *self.shape)
 
     def tile(self, columns: Tensor) -> Tensor:
-        """Columns (count, block size) as deviations that are the same in each case and row."""
-        return self.scatter(columns.reshape(columns.shape[0], 1, *[1] * len(self.positions), columns.shape[1]))
+        """Columns (*lead, block size) as deviations that are the same in each row."""
+        return self.scatter(columns.reshape(*columns.shape[:-1], *[1] * len(self.positions), columns.shape[-1]))
 
     def _moved(self, lead: int) -> list[int]:
         return [lead + place for place in self.positions]

@@ -5,13 +5,23 @@ that similar entries share. So the sketch sets that factor, pooled over such ent
 for more on its own as the rank grows.
 """
 
-import os
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.covariance.numerics import TINY, root
 from avp_fx.covariance.precision import coarsely
+
+# The ranks at which an entry's own sketch counts for half: among positions, which share much, and among features.
+_HALF_TRUST_IN_SPACE, _HALF_TRUST_IN_FEATURES = 12, 2
+NEIGHBOURHOOD = 8
+_RESAMPLERS = {
+    1: (F.avg_pool1d, torch.ops.aten.upsample_linear1d.default),
+    2: (F.avg_pool2d, torch.ops.aten.upsample_bilinear2d.default),
+    3: (F.avg_pool3d, torch.ops.aten.upsample_trilinear3d.default),
+}
 
 
 @dataclass(frozen=True)
@@ -20,24 +30,38 @@ class Pooling:
 
     positions: tuple[int, ...] = ()
     features: tuple[int, ...] = ()
+    local: bool = False
+    """Whether the positions are the last axes, and wide enough to have neighbourhoods."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.positions or self.features
 
 
 def rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     """The variance of the sketched sources, given what it would be with no correlation."""
     seen = coarsely(lambda columns: columns.square().sum(0), sketch)
-    pooled = diagonal
-    for axes in (pooling.positions, pooling.features):
-        if axes:
-            pooled = pooled * (seen.sum(axes, keepdim=True) / (pooled.sum(axes, keepdim=True) + TINY))
-    return pooled.lerp(seen, _trust(sketch, pooling))
+    if not pooling.axes:
+        return seen
+    ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
+    if pooling.local:
+        rank = sketch.shape[0]
+        ratio = ratio + (_nearby_ratio(seen, diagonal, len(pooling.positions)) - ratio) * (rank / (rank + 2))
+    return (diagonal * ratio).lerp(seen, _trust(sketch, pooling))
+
+
+def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
+    pool, resize = _RESAMPLERS[space]
+    window = [min(NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
+    above, below = (pool(t.expand_as(seen).flatten(0, -space - 2), window, ceil_mode=True) for t in (seen, diagonal))
+    return resize(above / (below + TINY), seen.shape[-space:], False).reshape(seen.shape)
 
 
 def correlation(first: Tensor, second: Tensor, pooling: Pooling) -> Tensor:
     """The correlation, entry by entry, of two tensors sketched with the same probes."""
     sums = [(a * b).sum(0) for a, b in ((first, second), (first, first), (second, second))]
     own = sums[0] / (root(sums[1]) * root(sums[2]))
-    axes = pooling.positions or pooling.features
-    if not axes:
+    if not (axes := pooling.axes):
         return own
     pooled = sums[0].sum(axes, keepdim=True) / ((root(sums[1]) * root(sums[2])).sum(axes, keepdim=True))
     return pooled + (own - pooled) * _trust(first, pooling)
@@ -45,4 +69,4 @@ def correlation(first: Tensor, second: Tensor, pooling: Pooling) -> Tensor:
 
 def _trust(sketch: Tensor, pooling: Pooling) -> float:
     rank = sketch.shape[0]
-    return rank / (rank + float(os.environ.get("R0", 8))) if pooling.positions or pooling.features else 1.0
+    return rank / (rank + (_HALF_TRUST_IN_SPACE if pooling.positions else _HALF_TRUST_IN_FEATURES))

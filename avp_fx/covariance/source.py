@@ -34,10 +34,9 @@ class Source:
         return [1 if self.loadings is None else self.loadings.shape[0], *self.variables.block]
 
     def arranged(self, directions: Tensor) -> Tensor:
-        """Directions (count, variables) as values of the variables: (count, layers, 1, *their shape)."""
+        """Directions (count, cases, variables) as values of the variables: (count, layers, cases, *their shape)."""
         layers, *block = self.block
-        tiled = self.variables.tile(directions.reshape(directions.shape[0] * layers, math.prod(block)))
-        return tiled.unflatten(0, (directions.shape[0], layers))
+        return self.variables.tile(directions.unflatten(2, (layers, math.prod(block))).transpose(1, 2))
 
     def response(self, values: Tensor) -> Tensor:
         """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""

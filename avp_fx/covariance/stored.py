@@ -15,7 +15,7 @@ from avp_fx.covariance.rows import Rows
 from avp_fx.errors import UntrackedAxisError
 from avp_fx.private import hint, pytree
 
-Kind = Literal["factor", "gram", "sketch"]
+Kind = Literal["factor", "gram", "sketch", "samples"]
 _ELEMENTS_AT_ONCE = 2**24
 
 
@@ -26,6 +26,7 @@ class Correlation:
     `columns` is (count, *shape), or broadcasts to it. By `kind`:
     "factor": the outer products of the columns, each times its `scales`, sum to the covariance;
     "sketch": they do so once each entry's row is scaled to the entry's variance;
+    "samples": the same, and they are centred draws, which stand in for the Gaussian;
     "gram": column k is the covariance of each entry with the k-th entry of its block.
     """
 
@@ -40,10 +41,19 @@ class Correlation:
     """Axes along which entries are independent, although they use the same columns."""
     untracked: tuple[int, ...] = ()
 
+    @property
+    def _is_relative(self) -> bool:
+        return self.kind in ("sketch", "samples")
+
+    def fourth_moment(self, var: Tensor) -> Tensor:
+        if self.kind != "samples":
+            return 3 * var.square()
+        return self.as_factor(var).columns.pow(4).sum(0) * len(self.columns)
+
     def as_factor(self, var: Tensor) -> "Correlation":
         if self.kind == "factor":
             return self
-        if self.kind == "sketch":
+        if self._is_relative:
             columns = self.columns * (root(var) / root(self.columns.square().sum(0)))
         else:
             rows = Rows(tuple((size,) for size in var.shape), self.independent)
@@ -55,14 +65,14 @@ class Correlation:
             where = (*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))
             return stack.expand(len(stack), *var.shape).movedim(0, -1)[where].movedim(-1, 0)
 
-        whole = self if self.kind == "sketch" else self.as_factor(var)
+        whole = self if self._is_relative else self.as_factor(var)
         scales = None if whole.scales is None else pick(whole.scales)
         gain = None if whole.gain is None else whole.gain[index]
         return Correlation(pick(whole.columns), scales, gain, pick(self._labels(var)), whole.kind)
 
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
-        return self if self.kind == "sketch" else replace(self, gain=gain if self.gain is None else gain * self.gain)
+        return self if self._is_relative else replace(self, gain=gain if self.gain is None else gain * self.gain)
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""
@@ -76,6 +86,9 @@ class Correlation:
 
     def deviations(self, var: Tensor, dim: int, count: int) -> Iterator[Tensor]:
         """Cubature points of the centred Gaussian, right along `dim`, a few (points, *shape) at a time."""
+        if self.kind == "samples":
+            yield from _batches(self.as_factor(var).columns * len(self.columns) ** 0.5, var)
+            return
         if dim in self.independent:
             yield from independent_deviations(var, dim, count)
             return

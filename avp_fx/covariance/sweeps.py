@@ -34,7 +34,7 @@ def cotangents(tape: Mapping[int, Record], anchors: Mapping[int, Rows]) -> Itera
     like = tape[next(iter(anchors))].mean
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
     waiting: dict[int, Tensor] = {
-        step: rows.tile(seed).expand(sum(sizes), *tape[step].mean.shape)
+        step: rows.tile(seed[:, None]).expand(sum(sizes), *tape[step].mean.shape)
         for (step, rows), seed in zip(anchors.items(), seeds, strict=True)
     }
     for step, record in reversed(list(tape.items())):
