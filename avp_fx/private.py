@@ -18,9 +18,11 @@ from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -29,7 +31,9 @@ __all__ = [
     "CustomOpDef",
     "OpOverload",
     "OpOverloadPacket",
+    "TorchDispatchMode",
     "dynamo_config",
+    "enable_python_dispatcher",
     "error_on_graph_break",
     "maybe_mark_dynamic",
     "outside_tracing",
@@ -75,18 +79,31 @@ def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **sett
         return make_fx(function, **settings)(*values)
 
 
+def graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """One that writes its Python code only if it is run."""
+    return _LazyGraphModule(root, graph)
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
 def resume_guards(values: Sequence[Any]) -> None:
     """Export stops recording assumptions about shapes when it returns; the later passes make some too."""
-    mode = fake_mode(values)
-    mode.shape_env.frozen = False
-    # The C++ shape functions fix symbolic sizes. Tracing with Python's throughout would split fast kernels.
-    dispatch = mode.dispatch
+    fake_mode(values).shape_env.frozen = False
 
-    def symbolically(*args: Any) -> Any:
-        with enable_python_dispatcher():
-            return dispatch(*args)
 
-    mode.dispatch = symbolically
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def fake_twin(tensor: Any) -> Tensor:
+    """Another fake tensor with the same layout and notes, at none of the cost of an operator."""
+    with in_kernel_invocation_manager(tensor.fake_mode):
+        twin = FakeTensor(tensor.fake_mode, tensor, tensor.fake_device, requires_grad=False)
+    vars(twin).update({name: note for name, note in vars(tensor).items() if name == "avp_layout"})
+    return twin
 
 
 def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:

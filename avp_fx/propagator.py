@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx import private
+from avp_fx.covariance.probes import COLUMNS, signed_columns
 from avp_fx.errors import DroppedCorrelationWarning
 from avp_fx.modes import Modes
 from avp_fx.options import Options
 from avp_fx.passes.batches import whole
 from avp_fx.passes.capture import Captured
-from avp_fx.passes.cost import work
+from avp_fx.passes.cost import largest_fixed, work
 from avp_fx.passes.dependence import Dependence
 from avp_fx.passes.editing import is_random, origin_name, site_name, value, whereabouts
 from avp_fx.passes.explain import Plan, exactness, explain
@@ -30,7 +31,6 @@ from avp_fx.passes.steps import bind_rules
 from avp_fx.private import pytree
 from avp_fx.result import Moments
 from avp_fx.runner import Runner, require_memory
-from avp_fx.passes.cost import Footprint
 
 _ADVICE = {
     "full": 'cov="lowrank" never stores a dense covariance.',
@@ -96,14 +96,16 @@ class Propagator:
         symbols = self._captured.symbols(tensors)
         if "_runner" not in vars(self):
             # Folding builds constants such as an identity matrix, whose size no batch changes.
-            smallest = Footprint(self._rewritten.module.graph).at(dict.fromkeys(symbols, 1))[1]
-            require_memory(smallest, self._device, self._advice)
+            require_memory(largest_fixed(self._rewritten.module.graph), self._device, self._advice)
         return self._wrapped(self._runner.for_sizes(symbols))
 
     @cached_property
     def portable(self) -> Callable[[Sequence[Tensor]], Any]:
         """For an outer export or compile: one graph, in the model's own precision."""
-        return self._wrapped(whole(self._lowered(narrowed=False)))
+        module = self._lowered(narrowed=False)
+        for node in module.graph.find_nodes(op="call_function", target=COLUMNS):
+            node.target = signed_columns
+        return self._wrapped(private.forward_of(whole(module)))
 
     def _wrapped(self, run: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[Tensor]], Any]:
         weights = (lambda: ()) if self._frozen else self._captured.weights

@@ -68,14 +68,14 @@ class Runner:
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:
     if not compiles:
-        return module.forward
+        return private.forward_of(module)
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     varying = {
         place: axes
         for place, x in enumerate(examples)
         if isinstance(x, Tensor) and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
     }
-    compiled = torch.compile(module.forward, fullgraph=True)
+    compiled = torch.compile(private.forward_of(module), fullgraph=True)
     seen: set[Any] = set()
 
     def run(*inputs: Any) -> Sequence[Tensor]:

@@ -60,6 +60,7 @@ class _Sampler:
         self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
         self._footprint = Footprint(self._graph.each.graph)
         self._once = executable(self._graph.once, compiles)
+        self._each = private.forward_of(self._graph.each)
         self._draw = torch.compile(self._chunk, fullgraph=True) if compiles else self._chunk
         self.accepts = private.shape_guard(captured.inputs)
 
@@ -76,7 +77,7 @@ class _Sampler:
     def _chunk(self, numbers: Tensor, table: Tensor | None, keys: Sequence[Any], fixed: Sequence[Any]) -> Any:
         def sample(number: Tensor) -> Any:
             uniforms = [torch.rand(key, device=number.device) if table is None else table[key + number] for key in keys]
-            return self._graph.each.forward(*uniforms, *fixed)
+            return self._each(*uniforms, *fixed)
 
         return torch.func.vmap(sample, randomness="different")(numbers)
 

@@ -1,7 +1,9 @@
 """A module that captures its model at the first call, and again whenever a capture stops applying."""
 
+import gc
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -109,7 +111,7 @@ class Specializing(nn.Module):
         key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
         found = cache.by_shapes.get(key)
         if found is None or found[0].is_stale():
-            with _CAPTURING, torch.inference_mode(False), private.any_batch_size():
+            with _CAPTURING, torch.inference_mode(False), private.any_batch_size(), _no_collection():
                 entry = self._entry(call)
                 cache.latest = entry.program
                 if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
@@ -158,6 +160,18 @@ class Specializing(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Changes nothing: the noise is always on, and all else is in eval mode."""
         return self
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive, and the collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -118,4 +118,4 @@ def cut(
         copies[node].meta["val"] = node.meta.get("val")
     for node in steps:
         copies[node] = each.node_copy(node, copies.__getitem__)
-    return fx.GraphModule(module, once), fx.GraphModule(module, each)
+    return private.graph_module(module, once), private.graph_module(module, each)

@@ -47,6 +47,11 @@ def work(node: fx.Node) -> int:
     return size * _PER_ENTRY
 
 
+def largest_fixed(graph: fx.Graph) -> int:
+    """The bytes of the largest tensor, not counting its symbolic sizes."""
+    return max(_fixed_bytes(node, x) for node in graph.nodes for x in _allocated(node))
+
+
 class Footprint:
     """The memory that running a graph takes, for any values of its symbolic sizes."""
 
@@ -73,8 +78,10 @@ class Footprint:
         return peak, largest
 
 
+def _fixed_bytes(node: fx.Node, tensor: Tensor) -> int:
+    return math.prod(size for size in tensor.shape if isinstance(size, int)) * (node.meta.get("dtype") or tensor.dtype).itemsize
+
+
 def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
     """As a number times a symbolic factor, of which a graph has few."""
-    fixed = math.prod(size for size in tensor.shape if isinstance(size, int))
-    symbolic = sympy.Mul(*(expression(size) for size in tensor.shape if not isinstance(size, int)))
-    return fixed * (node.meta.get("dtype") or tensor.dtype).itemsize, symbolic
+    return _fixed_bytes(node, tensor), sympy.Mul(*(expression(size) for size in tensor.shape if not isinstance(size, int)))

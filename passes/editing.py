@@ -148,7 +148,7 @@ def substitute(node: fx.Node, function: Callable[..., Any]) -> bool:
 def copied(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return fx.GraphModule(module, graph)
+    return private.graph_module(module, graph)
 
 
 def storage_of(node: Any) -> fx.Node:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from avp_fx import private
 from avp_fx.passes.cost import entries
 from avp_fx.passes.editing import copied
 
@@ -53,7 +54,7 @@ def fold_constants(module: fx.GraphModule, frozen: Mapping[int, Tensor] | None =
     graph.eliminate_dead_code()
     for node in given:
         graph.erase_node(node)
-    return fx.GraphModule(folded, graph)
+    return private.graph_module(folded, graph)
 
 
 def _worth_storing(node: fx.Node) -> bool:

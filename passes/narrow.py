@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from avp_fx import private
 from avp_fx.covariance.precision import COARSE, FINE
 
 aten = torch.ops.aten
@@ -53,7 +54,7 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
         stored[node] = torch.bfloat16 if reached and _is_narrowable(node) else None
         copied(node, stored[node])
     graph.eliminate_dead_code()
-    return fx.GraphModule(module, graph)
+    return private.graph_module(module, graph)
 
 
 def _is_float32(node: Any) -> bool:

@@ -66,4 +66,4 @@ def fixed_part(module: fx.GraphModule) -> Prefix:
     nodes = [x for x in dict.fromkeys(read) if not is_random(x) and not isinstance(value(x), int | torch.SymInt)]
     graph.output([*map(copies.__getitem__, nodes), *(proxy.node for proxy in symbols.values())])
     graph.eliminate_dead_code()
-    return Prefix(fx.GraphModule(module, graph), nodes, list(symbols))
+    return Prefix(private.graph_module(module, graph), nodes, list(symbols))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx import private
 from avp_fx.passes import lower
 from avp_fx.passes.batches import mark_entries
 from avp_fx.passes.editing import copied, storage_of, value
 from avp_fx.passes.propagate import Analysis, Propagation
+from avp_fx.passes.record import record
 from avp_fx.private import pytree
 
 aten = torch.ops.aten
@@ -37,9 +37,7 @@ def rewrite(analysis: Analysis) -> Rewritten:
     output = graph.output_node()
     fixed: Any = output.args[0]
     examples = lower.use_channels_last(graph, fixed)
-    with torch.no_grad():
-        body = private.trace(run, examples, like=value(analysis.facts.nodes[0]), decomposition_table=lower.LOWERINGS)
-    body.graph.eliminate_dead_code()
+    body = record(run, examples, value(analysis.facts.nodes[0]), lower.LOWERINGS)
     lower.share_repeats(body.graph)
 
     with graph.inserting_before(output):

@@ -83,8 +83,8 @@ class Forward:
             return belief
         if tracking == "sketch":
             # Each quadrature point has probes of its own, so that their errors partly cancel.
-            salts = range(6 * step + 3 * is_noise, 6 * step + 3 * is_noise + (self.cases.count if self.cases.direction else 1))
-            directions = torch.stack([probes(source.block, self.rank, salt, belief.mean) for salt in salts], 1)
+            sets = self.cases.count if self.cases.direction else 1
+            directions = probes(source.block, self.rank, sets, 2 * step + is_noise, belief.mean)
         else:
             identity = torch.eye(math.prod(source.block), dtype=belief.mean.dtype, device=belief.mean.device)
             directions = F.pad(identity, [0, 0, self._exact_columns, 0])[:, None]

@@ -5,19 +5,11 @@ from torch import Tensor
 
 from avp_fx.covariance.linearization import Map
 
-
-@torch.library.custom_op("avp_fx::coarse", mutates_args=())
-def _coarse(x: Tensor) -> Tensor:
-    return x.clone()
-
-
-@torch.library.custom_op("avp_fx::fine", mutates_args=())
-def _fine(x: Tensor) -> Tensor:
-    return x.clone()
-
-
-for _mark in (_coarse, _fine):
-    _mark.register_fake(lambda x: x.new_empty_strided(x.shape, x.stride()))
+# Plain operators, since a custom_op takes several times as long to trace.
+for _name in ("avp_fx::coarse", "avp_fx::fine"):
+    torch.library.define(_name, "(Tensor x) -> Tensor")
+    torch.library.impl(_name, "default", Tensor.clone)
+    torch.library.register_fake(_name, lambda x: x.new_empty_strided(x.shape, x.stride()))
 
 COARSE, FINE = torch.ops.avp_fx.coarse.default, torch.ops.avp_fx.fine.default
 

@@ -13,28 +13,45 @@ from avp_fx.private import outside_tracing
 _PRIME = 2**31 - 1
 
 
-def probes(block: Sequence[int], rank: int, salt: int, like: Tensor) -> Tensor:
-    """(rank, block size): each entry has one column to itself, with a sign of ±1.
+def probes(block: Sequence[int], rank: int, sets: int, salt: int, like: Tensor) -> Tensor:
+    """(rank, sets, block size): in each set, each entry has one column to itself, with a sign of ±1.
 
     The outer products of the columns sum to the identity on the diagonal. Off it they cancel on
     average, and exactly for near neighbours, which never share a column. An entry's column and
     sign depend on its indices alone, so a longer sequence extends a shorter one's probes.
     """
-    sizes = [size for size in block if not (isinstance(size, int) and size == 1)]
+    signed = COLUMNS([size for size in block if not (isinstance(size, int) and size == 1)], rank, sets, salt, like.device)
+    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None, None]
+    return (signed.sign() * (signed.abs() == column)).to(like.dtype)
+
+
+def signed_columns(sizes: Sequence[int], rank: int, sets: int, salt: int, device: torch.device) -> Tensor:
+    """(sets, entries): each entry's column, counted from 1, with its sign."""
     strides = [0] * len(sizes) + [max(1, round(math.sqrt(rank))), 1]
-    code = colour = torch.full((), 7919 * salt + 104729, dtype=torch.int64, device=like.device)
+    code = colour = _scrambled(7919 * (sets * salt + torch.arange(sets, device=device)) + 104729)
     for size, stride in zip(sizes, strides[2:], strict=True):
-        index = torch.arange(size, device=like.device)
+        index = torch.arange(size, device=device)
         code = _scrambled(code[..., None] + index)
         colour = colour[..., None] + stride * index if stride else code
-    signed = ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(-1)
-    column = torch.arange(1, rank + 1, dtype=torch.int16, device=like.device)[:, None]
-    return (signed == column).to(like.dtype) - (signed == -column).to(like.dtype)
+    return ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(sets, -1)
 
 
 def _scrambled(code: Tensor) -> Tensor:
     code = (code * 1103515245 + 12345) % _PRIME
     return (code * code + code // 65536) % _PRIME
+
+
+_remembered = lru_cache(maxsize=1024)(torch.inference_mode(False)(signed_columns))
+
+
+@torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
+def _columns(sizes: Sequence[int], rank: int, sets: int, salt: int, device: torch.device) -> Tensor:
+    """One node to trace, and worked out once for each sequence length."""
+    return (_remembered if math.prod(sizes) <= 2**18 else signed_columns)(tuple(sizes), rank, sets, salt, device).clone()
+
+
+_columns.register_fake(lambda sizes, _, sets, __, device: torch.empty(sets, math.prod(sizes), dtype=torch.int16, device=device))
+COLUMNS = torch.ops.avp_fx.signed_columns.default
 
 
 def normal_points(count: int, dimensions: int, like: Tensor) -> Tensor:

@@ -173,6 +173,16 @@ def _pad_constant(x: Random, pad: Sequence[int], value: float = 0) -> Step:
     return moves(x, reads, lambda t: F.pad(t, list(pad)), lambda t: F.pad(t, list(pad), value=value))
 
 
+@decomposition(aten.pad)
+def _pad_circular(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    if mode != "circular" or min(pad) < 0:
+        return NotImplemented
+    for pair in range(len(pad) // 2):
+        axis, before, after = -1 - pair, pad[2 * pair], pad[2 * pair + 1]
+        x = torch.cat([x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)], axis)
+    return x
+
+
 @rule(aten.pad)
 def _pad(x: Random, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Step:
     if mode == "constant":
