@@ -155,7 +155,7 @@ def _same(first: Any, second: Any) -> bool:
     """Up to the rounding of a different kernel."""
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return isinstance(first, Tensor) == isinstance(second, Tensor)
-    if first.shape != second.shape or first.is_sparse or not first.numel():
+    if first.shape != second.shape or first.layout != torch.strided or not first.numel():
         return first.shape == second.shape
     if not first.is_floating_point():
         return torch.equal(first, second)

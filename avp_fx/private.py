@@ -1,5 +1,6 @@
 """Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
 
+import operator
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -127,9 +128,24 @@ def hint(size: Any) -> int:
     return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
 
 
+def hint_of(size: sympy.Expr, like: Tensor) -> int:
+    shapes = fake_mode(like).shape_env
+    with shapes.suppress_guards():
+        return int(shapes.evaluate_expr(size))
+
+
+def fixed_at_hint(size: sympy.Expr, like: Tensor) -> sympy.Integer:
+    """Records the assumption that the size stays what it is in the example input."""
+    return sympy.Integer(fake_mode(like).shape_env.evaluate_expr(size))
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)
+
+
 def evaluate(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     """A symbolic size, from the (possibly symbolic) integers that its symbols stand for."""
-    return int(size) if size.is_number else sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
+    return int(size) if size.is_number else sympy_interp(_Arithmetic, dict(symbols), size)
 
 
 def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -139,7 +139,9 @@ class Specializing(nn.Module):
         modes = self.modes(call)
         captured = capture(model, modes, call, varying, self.select, self.rates)
         on_gpu = any(x.is_cuda for x in captured.examples)
-        program = self.build(captured, modes, on_gpu if self.compiles is None else self.compiles)
+        # Inductor takes no sparse tensors.
+        dense = all(x.layout == torch.strided for x in captured.examples)
+        program = self.build(captured, modes, dense and (on_gpu if self.compiles is None else self.compiles))
         watch = Watch(self, captured.constants) if self.snapshot is None else None
         return _Entry(program, watch, [x.shape for x in call.tensors])
 
@@ -151,9 +153,13 @@ class Specializing(nn.Module):
         return modes_for(self.source, *call.arguments(call.tensors, lambda mean, _: mean))
 
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
-        """Fixed image sizes give faster graphs, so an image's size varies only once it has been `seen` to."""
+        """The batch and the sequence length. Fixed sizes give better plans, so others vary only once `seen` to."""
+
+        def is_length(x: Tensor, axis: int) -> bool:
+            return axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
+
         return [
-            {axis for axis, size in enumerate(x.shape) if x.ndim <= 3 or axis == 0 or any(s[place][axis] != size for s in seen)}
+            {axis for axis, size in enumerate(x.shape) if is_length(x, axis) or any(s[place][axis] != size for s in seen)}
             for place, x in enumerate(call.tensors)
         ]
 

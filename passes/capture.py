@@ -103,7 +103,7 @@ def capture(
 
     flat = _Flat(clone, run)
     examples = tuple(_example(tensor) for tensor in call.tensors)
-    shapes = [{axis: Dim.AUTO for axis in axes if x.shape[axis] > 1} for x, axes in zip(examples, varying, strict=True)]
+    shapes = [{axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided} for x, axes in zip(examples, varying, strict=True)]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.export.export(flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False)
@@ -141,7 +141,7 @@ def capture(
 
 def _example(tensor: Tensor) -> Tensor:
     # A copy, because export merges inputs that are one tensor.
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone(memory_format=torch.contiguous_format if tensor.layout == torch.strided else None)
 
 
 def _perturbed(mean: Tensor, var: Tensor) -> Tensor:

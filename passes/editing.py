@@ -145,6 +145,17 @@ def substitute(node: fx.Node, function: Callable[..., Any]) -> bool:
     return result is not NotImplemented
 
 
+def share_repeats(graph: fx.Graph, among: Callable[[fx.Node], bool] = lambda _: True) -> None:
+    """Computes once what several nodes compute alike. Two draws of noise are never alike."""
+    seen: dict[Any, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and among(node) and not draws(node):
+            first = seen.setdefault((node.target, repr((node.args, dict(node.kwargs)))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+    graph.eliminate_dead_code()
+
+
 def copied(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))

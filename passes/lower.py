@@ -1,6 +1,7 @@
 """Faster spellings of the same arithmetic, chosen while the rewritten graph is traced and just after."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, fx
 
 from avp_fx.passes.editing import value
 from avp_fx.private import hint
+from avp_fx.rules.resampling import INTERPOLATIONS
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -87,19 +89,27 @@ def _transposed_convolution(
     return pulled, None, None
 
 
+def _transposed_resampling(op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any) -> Tensor:
+    """One matrix for each axis, read off the operator. Its own derivative takes no symbolic size, and has no ONNX form."""
+    space = len(size)
+    corners = [setting for setting in settings if isinstance(setting, bool)]
+    scales = [*settings[len(corners) :], *[None] * space][:space]
+    for axis, (before, after) in enumerate(zip(original[2:], size, strict=True)):
+        identity = torch.eye(before, dtype=cotangent.dtype, device=cotangent.device)
+
+        def along(own: Any, others: Any, axis: int = axis) -> list[Any]:
+            return [own if place == axis else others for place in range(space)]
+
+        matrix = op(identity.reshape(1, before, *along(before, 1)), along(after, 1), *corners, *along(scales[axis], None))
+        cotangent = (cotangent.movedim(2 + axis, -1) @ matrix.reshape(before, after).T).movedim(-1, 2 + axis)
+    return cotangent
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _channels_last,
     aten.convolution_backward.default: _transposed_convolution,
+    **{
+        getattr(aten, f"{name}_backward").default: partial(_transposed_resampling, getattr(aten, name).default)
+        for name, _, _ in INTERPOLATIONS
+    },
 }
-
-
-def share_repeats(graph: fx.Graph) -> None:
-    """Computes once what the passes over the cases, or over one weight, compute again and again."""
-    seen: dict[Any, fx.Node] = {}
-    for node in graph.nodes:
-        if node.op != "call_function" or node.is_impure():
-            continue
-        key = node.target, repr((node.args, dict(node.kwargs)))
-        if seen.setdefault(key, node) is not node:
-            node.replace_all_uses_with(seen[key])
-    graph.eliminate_dead_code()

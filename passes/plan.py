@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import networkx as nx
-import sympy
 from torch import fx
 
+from avp_fx import private
 from avp_fx.covariance.forward import Tracking, Treatment
 from avp_fx.covariance.sketch import NEIGHBOURHOOD, Pooling
 from avp_fx.options import Options
@@ -24,6 +24,7 @@ DEFAULT_RANK = 16
 HIDDEN_RANK = 4
 # Rows of a few outputs have little to pool a sketch over, and they cost little a column.
 VECTOR_RANK = 32
+MOST_DEFAULT_RANK = 128
 ALWAYS_SWEPT = 32
 MOST_SWEPT = 128
 # Multiply-adds a row, below which exact columns cost less than the call around them.
@@ -61,6 +62,7 @@ class _Planner:
         self.breaks = [
             sums[n] or (shares[n] and step.adds_operands) or step.rough_spread for n, step in enumerate(facts.steps)
         ]
+        self.is_linear = any(self.breaks) and all(step.kind != "nonlinear" for step in facts.steps)
         self.echoing = {
             n
             for n, step in enumerate(facts.steps)
@@ -101,8 +103,14 @@ class _Planner:
         )
 
     def _block(self, number: int, without: Sequence[int] = ()) -> float:
-        """A size that depends on the input's shape counts as unbounded, so one plan serves all shapes."""
-        return _bounded(self.facts.layouts[number].block(without))
+        """A size that depends on the input's shape counts as unbounded, so that one plan serves all shapes.
+
+        But a small linear graph can be propagated exactly, which is worth a plan for each shape.
+        """
+        size, example = self.facts.layouts[number].block(without), value(self.facts.nodes[number])
+        if not size.is_number and self.is_linear and private.hint_of(size, example) <= MOST_SWEPT:
+            size = private.fixed_at_hint(size, example)
+        return float(size) if size.is_number else math.inf
 
     def _readout(self, number: int) -> Readout:
         facts = self.facts
@@ -189,8 +197,13 @@ class _Planner:
     def _default_rank(self, readouts: Mapping[int, Readout], tail: Sequence[int]) -> int:
         sketched = [n for n, readout in readouts.items() if readout.form == "columns" and n not in tail]
         if not sketched:
-            return HIDDEN_RANK
-        return DEFAULT_RANK if any(self._poolings[n].positions or self._block(n) == math.inf for n in sketched) else VECTOR_RANK
+            usual = HIDDEN_RANK
+        elif any(self._poolings[n].positions or self._block(n) == math.inf for n in sketched):
+            usual = DEFAULT_RANK
+        else:
+            usual = VECTOR_RANK
+        affordable = 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
+        return max(usual, 2 ** int(math.log2(max(1, min(affordable, MOST_DEFAULT_RANK if sketched else VECTOR_RANK)))))
 
     def _is_separate(self, number: int, conditioning: Conditioning) -> bool:
         return bool(self.facts.steps[number].shared) or number in conditioning.sites
@@ -297,7 +310,3 @@ class _Planner:
             wide = last and max(hint(value(facts.nodes[n]).shape[a]) for a in space) > NEIGHBOURHOOD
             found.append(Pooling(space, tuple(a for a in free if a not in spatial)[-1:], wide))
         return found
-
-
-def _bounded(size: sympy.Expr) -> float:
-    return float(size) if size.is_number else math.inf

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from avp_fx.passes import lower
 from avp_fx.passes.batches import mark_entries
-from avp_fx.passes.editing import copied, storage_of, value
+from avp_fx.passes.editing import copied, share_repeats, storage_of, value
 from avp_fx.passes.propagate import Analysis, Propagation
 from avp_fx.passes.record import record
 from avp_fx.private import pytree
@@ -38,7 +38,7 @@ def rewrite(analysis: Analysis) -> Rewritten:
     fixed: Any = output.args[0]
     examples = lower.use_channels_last(graph, fixed)
     body = record(run, examples, value(analysis.facts.nodes[0]), lower.LOWERINGS)
-    lower.share_repeats(body.graph)
+    share_repeats(body.graph)
 
     with graph.inserting_before(output):
         entries = mark_entries(analysis, fixed)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.options import Method
+from avp_fx.passes import patterns
 from avp_fx.passes.decompose import decompose
-from avp_fx.passes.editing import arguments, emit, is_random, provenance, random_nodes, random_operands, replace, tidy, value, value_users
+from avp_fx.passes.editing import arguments, emit, is_random, provenance, random_nodes, random_operands, replace, share_repeats, tidy, value, value_users
 from avp_fx.passes.fuse import fuse, is_affine, is_elementwise
 from avp_fx.rules import selecting
 from avp_fx.rules.activations import HOMOGENEOUS
@@ -31,6 +32,9 @@ _WIDEST_DROPPED_WINDOW = 32
 
 
 def simplify(graph: fx.Graph, method: Method) -> None:
+    _each(graph, _skip_identity)
+    share_repeats(graph, among=is_random)
+    _each(graph, patterns.sparse_products, patterns.one_pick_per_row, patterns.rms_norms)
     decompose(graph, keep={*_MAXIMA, _BATCH_NORM})
     _each(graph, _skip_identity, _fold_batch_norm)
     decompose(graph, keep=_MAXIMA)

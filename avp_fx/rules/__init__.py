@@ -12,4 +12,5 @@ from avp_fx.rules import (  # noqa: F401
     recurrent,
     resampling,
     selecting,
+    sparse,
 )

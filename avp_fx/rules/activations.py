@@ -35,8 +35,6 @@ _FORMULAS: dict[Any, Formula] = {
     aten.hardsigmoid.default: _clamp(-3, 3) / 6 + 0.5,
     aten.hardswish.default: X * (_clamp(-3, 3) + 3) / 6,
     aten.threshold.default: lambda threshold, value: Piecewise((X, X > threshold), (value, True)),
-    aten.hardshrink.default: lambda lambd=0.5: Piecewise((X, X > lambd), (X, X < -lambd), (0, True)),
-    aten.softshrink.default: lambda lambd=0.5: X - _clamp(-lambd, lambd),
 }
 for _op, _formula in _FORMULAS.items():
     rule(_op, pointwise=True)(from_formula(_formula))

@@ -104,7 +104,7 @@ def _squared_weights(resample: Map, periods: Sequence[int]) -> Map:
 
 def _interpolate(op: Any, space: int, taps: int, antialias: bool, x: Random, size: Any, *settings: Any) -> Step:
     def resample(t: Tensor) -> Tensor:
-        return op(t, size, *settings)
+        return op(t, list(size), *settings)
 
     if taps == 1:
         return _over_space(x, space, resample, resample, sums=False)
@@ -122,7 +122,8 @@ def _with_size(op: Any, space: int, x: Tensor, size: Any, *settings: Any) -> Ten
     return op(x, size, *corners, *(scales or [None] * space))
 
 
-for _name, _space, _taps in [
+# Each with its number of axes, and of taps along one.
+INTERPOLATIONS = [
     *((f"{kind}{n}d", n, 1) for n in (1, 2, 3) for kind in ("upsample_nearest", "_upsample_nearest_exact")),
     ("upsample_linear1d", 1, 2),
     ("upsample_bilinear2d", 2, 2),
@@ -130,7 +131,8 @@ for _name, _space, _taps in [
     ("upsample_bicubic2d", 2, 4),
     ("_upsample_bilinear2d_aa", 2, 2),
     ("_upsample_bicubic2d_aa", 2, 4),
-]:
+]
+for _name, _space, _taps in INTERPOLATIONS:
     _op = getattr(aten, _name).default
     rule(_op)(partial(_interpolate, _op, _space, _taps, _name.endswith("_aa")))
     decomposition(getattr(aten, _name).vec)(partial(_with_size, _op, _space))

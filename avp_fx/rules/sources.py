@@ -101,4 +101,5 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.normal.float_Tensor: _normal,
     aten.normal.Tensor_Tensor: _normal,
     aten.rrelu_with_noise_functional.default: _rrelu,
+    aten.rrelu.default: lambda x, *settings: _rrelu(x, x, *settings)[0],
 }

@@ -1,0 +1,73 @@
+"""Recognises a few spelled-out idioms, whose parts alone would be propagated less well."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.passes.editing import arguments, emit, is_random, replace, value
+from avp_fx.private import expression
+from avp_fx.rules.affine import reduced_axes
+from avp_fx.rules.normalising import normalise
+from avp_fx.rules.sparse import sparse_product
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm.default, aten.matmul.default, aten._sparse_mm.default}
+_SUMS = {aten.addmm.default, aten._sparse_addmm.default}
+
+
+def sparse_products(node: fx.Node) -> None:
+    if node.target not in _PRODUCTS | _SUMS:
+        return
+    left, right = value(node.args[node.target in _SUMS :][:2])
+    if (left.layout == torch.strided) == (right.layout == torch.strided):
+        return
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        if b.layout != torch.strided:
+            return sparse_product(b, a.unsqueeze(-1), False, True).squeeze(-1)
+        return sparse_product(a, b, False, False) if b.ndim > 1 else sparse_product(a, b[:, None], False, False)[:, 0]
+
+    def added(offset: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+        return offset * beta + product(a, b) * alpha
+
+    replace(node, emit(node, added if node.target in _SUMS else product, *node.args, **node.kwargs))
+
+
+def one_pick_per_row(node: fx.Node) -> None:
+    """`x[arange(len(x)), picks]` as a gather, which shows that the rows stay apart."""
+    if node.target != aten.index.Tensor:
+        return
+    x, indices = node.args[0], node.args[1]
+    if not isinstance(indices, list) or len(indices) != 2 or None in indices or is_random(indices[1]):
+        return
+    counts = indices[0].target == aten.arange.default and value(indices[1]).dtype in (torch.int32, torch.int64)
+    if not counts or expression(value(indices[0]).shape[0]) != expression(value(x).shape[0]) or value(indices[1]).ndim > 1:
+        return
+
+    def gathered(x: Tensor, picks: Tensor) -> Tensor:
+        index = (picks.long() % x.shape[1]).reshape(-1, *[1] * (x.ndim - 1))
+        return x.gather(1, index.expand(x.shape[0], 1, *x.shape[2:])).squeeze(1)
+
+    replace(node, emit(node, gathered, x, indices[1]))
+
+
+def rms_norms(node: fx.Node) -> None:
+    """x · rsqrt(mean(x²) + ε), or x / sqrt(…), as one normalisation."""
+    if node.target not in (aten.mul.Tensor, aten.div.Tensor):
+        return
+    root = aten.rsqrt.default if node.target == aten.mul.Tensor else aten.sqrt.default
+    for x, scale in (node.args, node.args[::-1])[: 1 + (node.target == aten.mul.Tensor)]:
+        total = _operand(scale, root)
+        mean = _operand(total, aten.add.Tensor)
+        square = _operand(mean, aten.mean.dim)
+        if square is None or not isinstance(total.args[1], float) or total.kwargs or not arguments(mean)["keepdim"]:
+            continue
+        if (square.target, square.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x))):
+            axes = reduced_axes(value(x), mean.args[1])
+            replace(node, emit(node, normalise, x, axes, total.args[1], False))
+            return
+
+
+def _operand(node: Any, op: Any) -> Any:
+    return node.args[0] if isinstance(node, fx.Node) and node.target == op else None

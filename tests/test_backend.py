@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import avp_fx
+from tests.oracles import Function, mlp
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="avp", dynamic=dynamic, options={"compile": False, **options})
+
+
+def assert_same_as_transform(output, model, *inputs, **options):
+    found, wanted = avp_fx.moments(output), avp_fx.transform(model, **options)(*inputs)
+    torch.testing.assert_close((found.mean, found.covariance()), (wanted.mean, wanted.covariance()), atol=1e-5, rtol=1e-4)
+
+
+def test_through_inductor():
+    model, x = mlp(4, 8, 8, 5).eval(), torch.randn(3, 4)
+    with torch.no_grad():
+        output = torch.compile(avp_fx.stochastic(model), backend="avp", options={"cov": "lowrank"})(x)
+    assert_same_as_transform(output, model, x, cov="lowrank")
+    assert not any(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_new_shapes_rates_and_weights_are_followed(dynamic):
+    model = nn.Sequential(nn.BatchNorm1d(4), *mlp(4, 8, 8, 5)).eval()
+    net = compiled(avp_fx.stochastic(model), dynamic)
+    for rows, p in ((3, 0.2), (5, 0.2), (7, 0.4), (2, 0.6)):
+        model[3].p, x = p, torch.randn(rows, 4)
+        model[0].running_mean.normal_()
+        assert_same_as_transform(net(x), model, x)
+
+
+def test_attention_dropout_is_kept():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    assert_same_as_transform(compiled(avp_fx.stochastic(model), True)(x), model, x)
+
+
+def test_a_recurrent_network():
+    model = Function(lambda self, x: self.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, 2, batch_first=True, dropout=0.3)).eval()
+    x = torch.randn(2, 3, 3)
+    assert_same_as_transform(compiled(avp_fx.stochastic(model))(x), model, x)
+
+
+def test_a_plain_model_in_train_mode_and_structured_outputs():
+    model, x = Function(lambda _, x: {"noisy": F.dropout(x, 0.5), "fixed": x * 2, "rank": x.argmax(1)}), torch.randn(2, 3)
+    out = avp_fx.moments(compiled(model)(x))
+    torch.testing.assert_close((out["noisy"].var, out["fixed"].var, out["rank"]), (x.square(), 0 * x, x.argmax(1)))
+
+
+def test_noise_that_is_off_raises():
+    with pytest.raises(avp_fx.CaptureError, match="stochastic"):
+        compiled(mlp(4, 8, 2).eval())(torch.randn(2, 4))
+    with pytest.raises(avp_fx.CaptureError, match="BatchNorm"):
+        compiled(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()))(torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("view", [lambda model: model, avp_fx.stochastic])
+def test_a_graph_break_raises(view):
+    def forward(_, x):
+        x = F.dropout(x, 0.5)
+        print(end="")
+        return F.dropout(x, 0.5)
+
+    with pytest.raises(avp_fx.CaptureError, match=r"(?s)graph break.*print"):
+        compiled(view(Function(forward)))(torch.ones(2, 3))
+
+
+def test_variance_cannot_be_dropped_by_accident():
+    output = compiled(nn.Dropout(0.5))(torch.ones(2, 3))
+    with pytest.raises(avp_fx.AvpError, match="moments"):
+        output + 1
+    with pytest.raises(avp_fx.AvpError, match="no variance"):
+        avp_fx.moments(torch.ones(2))
+
+
+def test_an_unknown_option_raises():
+    with pytest.raises(avp_fx.OptionError, match="covariance"):
+        compiled(nn.Dropout(0.5), covariance="full")(torch.ones(2, 3))
