@@ -1,10 +1,14 @@
 """Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
 
+import contextlib
+import json
 import operator
+import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache
+from itertools import islice
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +18,8 @@ from torch import Tensor, fx, nn
 from torch._C import _select_conv_backend
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo import config as dynamo_config
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -33,14 +37,20 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
-    "dynamo_config",
     "enable_python_dispatcher",
     "error_on_graph_break",
     "maybe_mark_dynamic",
     "outside_tracing",
+    "dynamo_config",
     "pytree",
 ]
 
+# Frames that are never the user's: PyTorch's, this package's with its passes, Python's own, and generated code.
+LIBRARIES = (
+    *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)),
+    contextlib.__file__,
+    "<eval_with_key>",
+)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 DropoutNd = nn.modules.dropout._DropoutNd
 
@@ -192,7 +202,7 @@ def any_batch_size() -> Any:
 
     def select(x: Any, *args: Any, **kwargs: Any) -> Any:
         shapes = x.fake_mode.shape_env if isinstance(x, FakeTensor) else None
-        with shapes.suppress_guards() if shapes else nullcontext():
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
             return _select_conv_backend(x, *args, **kwargs)
 
     return patch.object(torch._C, "_select_conv_backend", select)
@@ -230,3 +240,35 @@ def with_provenance(module: fx.GraphModule, values: Sequence[Any]) -> Any:
     """Runs a graph so that a trace of the run keeps each node's source line."""
     with fx.traceback.preserve_node_meta():
         return fx.Interpreter(module).run(*values)
+
+
+def whole_stack_traces() -> Any:
+    """Export would keep only the frames of functions named `forward`, and lose the line inside a helper."""
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, frames: _innermost(frames))
+
+
+def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
+    own = (frame for frame in reversed(frames) if not frame.filename.startswith(LIBRARIES))
+    return traceback.StackSummary.from_list(list(islice(own, 1)))
+
+
+def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
+    """A pytree whose context starts with its children's names.
+
+    An exported program saves it as a plain dict, so that the file opens where avp_fx is not installed.
+    """
+
+    def with_keys(value: Any) -> Any:
+        children, context = flatten(value)
+        return [(pytree.MappingKey(name), child) for name, child in zip(context[0], children, strict=True)], context
+
+    pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name="builtins.dict",
+        to_dumpable_context=lambda context: json.dumps(context[0]),
+        from_dumpable_context=json.loads,
+        flatten_with_keys_fn=with_keys,
+    )
+    pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE["builtins.dict"] = dict

@@ -14,7 +14,7 @@ from avp_fx.covariance.numerics import widened
 from avp_fx.covariance.stored import Correlation, uncorrelated
 from avp_fx.errors import OptionError
 from avp_fx.links import LinkKind
-from avp_fx.private import pytree
+from avp_fx.private import pytree, register_container
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Moments:
     in place of any floating-point tensor.
     """
 
-    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "mean")
+    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "_scores", "mean")
     # Otherwise `mean, var = out` would quietly unpack a batch of two.
     __iter__ = None
 
@@ -43,12 +43,14 @@ class Moments:
     _aleatoric: Tensor | None
     _correlation: Correlation | None
     _link: Link | None
+    _scores: Tensor | None
+    """Sorted conformal scores, in deviations."""
 
     def __init__(self, mean: Tensor, var: Tensor | float) -> None:
         if not isinstance(mean, Tensor) or not mean.is_floating_point():
             raise OptionError("The mean of a Moments must be a floating-point tensor.")
         self.mean, self._epistemic = mean, _variance("var", var, mean)
-        self._aleatoric = self._correlation = self._link = None
+        self._aleatoric = self._correlation = self._link = self._scores = None
 
     @classmethod
     def trusted(
@@ -58,11 +60,12 @@ class Moments:
         correlation: Correlation | None = None,
         link: Link | None = None,
         aleatoric: Tensor | None = None,
+        scores: Tensor | None = None,
     ) -> "Moments":
         """For the library's own results: no checks, and so no wait for the device."""
         self = object.__new__(cls)
         self.mean, self._epistemic, self._aleatoric = mean, var, aleatoric
-        self._correlation, self._link = correlation, link
+        self._correlation, self._link, self._scores = correlation, link, scores
         return self
 
     @classmethod
@@ -151,7 +154,7 @@ class Moments:
         """The central interval that holds `level` of the mass. That of a probability stays within [0, 1]."""
         if not 0 < level < 1:
             raise OptionError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
-        reach = NormalDist().inv_cdf(0.5 + level / 2) * self.std
+        reach = self._quantile(level) * self.std
         if self._link is None:
             return self.mean - reach, self.mean + reach
         kind, logits = self._link.kind, self._link.logits
@@ -161,6 +164,18 @@ class Moments:
         if kind.startswith("log"):
             return self.mean - reach, (self.mean + reach).clamp_max(0)
         return classification.probability_interval(self.mean, self.var, level)
+
+    def _quantile(self, level: float) -> Tensor | float:
+        if self._scores is None:
+            return NormalDist().inv_cdf(0.5 + level / 2)
+        place = math.ceil((len(self._scores) + 1) * level - 1e-9)
+        if place > len(self._scores):
+            raise OptionError(f"A conformal interval at level {level} needs more than {len(self._scores)} calibration labels.")
+        return self._scores[place - 1]
+
+    def with_scores(self, scores: Tensor) -> "Moments":
+        """With conformal intervals, from the sorted |label − mean| / std of held-out labels."""
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, self._link, self._aleatoric, scores)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
@@ -250,7 +265,7 @@ class Moments:
         plain = all(isinstance(i, int | slice | None) or i is ... for i in (index if isinstance(index, tuple) else [index]))
         correlation = None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
-        return Moments.trusted(mean, var, correlation, self._link and self._indexed_link(self._link, index), aleatoric)
+        return Moments.trusted(mean, var, correlation, self._link and self._indexed_link(self._link, index), aleatoric, self._scores)
 
     def _indexed_link(self, link: Link, index: Any) -> Link:
         dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
@@ -290,29 +305,32 @@ def _require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -
 def _variance(name: str, var: Any, mean: Tensor) -> Tensor:
     tensor = torch.as_tensor(var, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
     _require_fit(name, tensor, mean)
-    if not torch.compiler.is_compiling() and bool((tensor < 0).any()):
-        raise OptionError(f"{name} has a negative entry. Pass a variance: the square of the standard deviation.")
+    if not torch.compiler.is_compiling() and not bool((tensor >= 0).all()):
+        raise OptionError(f"{name} has a negative or NaN entry. Pass a variance: the square of the standard deviation.")
     return tensor.expand(mean.shape)
 
 
 def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
     link = moments._link
-    parts = [moments.mean, moments._epistemic, moments._correlation, moments._aleatoric, link and link.logits]
-    present = [part is not None for part in parts]
-    return [part for part in parts if part is not None], (*present, link and link.kind, link and link.dim)
+    parts = {
+        "mean": moments.mean,
+        "var": moments._epistemic,
+        "correlation": moments._correlation,
+        "aleatoric_var": moments._aleatoric,
+        "logits": None if link is None else link.logits,
+        "scores": moments._scores,
+    }
+    present = {name: part for name, part in parts.items() if part is not None}
+    return list(present.values()), (tuple(present), None if link is None else (link.kind, link.dim))
 
 
 def _unflatten(children: Any, context: Any) -> Moments:
-    *present, kind, dim = context
-    queue = iter(children)
-    parts: list[Any] = [next(queue) if there else None for there in present]
-    return Moments.trusted(parts[0], parts[1], parts[2], kind and Link(kind, dim, parts[4]), parts[3])
+    names, link = context
+    parts = dict(zip(names, children, strict=True))
+    linked = None if link is None else Link(link[0], link[1], parts.get("logits"))
+    return Moments.trusted(
+        parts["mean"], parts["var"], parts.get("correlation"), linked, parts.get("aleatoric_var"), parts.get("scores")
+    )
 
 
-pytree.register_pytree_node(
-    Moments,
-    _flatten,
-    _unflatten,
-    serialized_type_name="avp_fx.Moments",
-    flatten_with_keys_fn=lambda m: ([(pytree.SequenceKey(i), c) for i, c in enumerate(_flatten(m)[0])], _flatten(m)[1]),
-)
+register_container(Moments, _flatten, _unflatten)

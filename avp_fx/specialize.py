@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -44,6 +45,7 @@ class _Entry:
     program: Any
     watch: Watch | None
     shapes: list[torch.Size]
+    portable: Any = None
 
     def is_stale(self) -> bool:
         return self.watch is not None and self.watch.changed()
@@ -55,6 +57,8 @@ class _Cache:
 
     by_signature: dict[Any, list[_Entry]] = field(default_factory=dict)
     by_shapes: dict[Any, tuple[_Entry, Run]] = field(default_factory=dict)
+    traced: list[_Entry] = field(default_factory=list)
+    """Those that an outer `torch.compile` has used."""
     latest: Any = None
     warned: bool = False
 
@@ -93,25 +97,50 @@ class Specializing(nn.Module):
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Program:
         raise NotImplementedError
 
+    # Not inherited: while one thread captures, export replaces nn.Module's for every thread.
+    __call__ = nn.Module.__call__
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._compiled_from_outside(args, kwargs)
         call = as_call(args, kwargs)
-        if torch.compiler.is_compiling():
-            return self._traced(call)
+        if torch.compiler.is_exporting() and any(map(private.is_fake, call.tensors)):
+            return self._exported(call)
         if not private.any_autocast():
             return self.prepared(call)(call.tensors)
         # The rewritten graph chooses its own precision: a variance cannot be kept in float16.
         with private.no_autocast():
             return self.prepared(call)(call.tensors)
 
-    def _traced(self, call: Call) -> Any:
-        raise NotImplementedError
+    def _compiled_from_outside(self, args: Any, kwargs: Any) -> Any:
+        entry = self.cache.traced[_traced_entry(self, *structure.as_constants((args, kwargs)))]
+        if entry.watch is not None:
+            entry.watch.guard()
+        inputs = structure.leaves((args, dict(sorted(kwargs.items()))))
+        tensors = [part for x in inputs for part in ((x.mean, x.var) if isinstance(x, Moments) else (x,))]
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            return entry.portable(tensors)
+
+    def _exported(self, call: Call) -> Any:
+        def find() -> Run:
+            blanks = [torch.empty([*map(private.hint, x.shape)], device="meta") for x in call.tensors]
+            for entry in entries:
+                if entry.program.accepts(blanks) and not entry.is_stale():
+                    return entry.program.portable
+            raise CaptureError(
+                "A model cannot be captured during an export. Call the module once on such inputs first, or "
+                "give transform example_inputs."
+            )
+
+        entries = self._entries(call)
+        return _untraced(find)(call.tensors)
 
     def prepared(self, call: Call) -> Run:
         cache = self.cache
         key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
         found = cache.by_shapes.get(key)
         if found is None or found[0].is_stale():
-            with _CAPTURING, torch.inference_mode(False), private.any_batch_size(), _no_collection():
+            with _capturing():
                 entry = self._entry(call)
                 cache.latest = entry.program
                 if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
@@ -168,16 +197,35 @@ class Specializing(nn.Module):
         return self
 
 
+@torch.compiler.assume_constant_result
+def _traced_entry(net: Specializing, *arguments: Any) -> int:
+    def find() -> int:
+        with _capturing():
+            entry = net._entry(as_call(*structure.from_constants(*arguments)))
+            entry.portable, net.cache.latest = entry.program.portable, entry.program
+        net.cache.traced.append(entry)
+        return len(net.cache.traced) - 1
+
+    return _untraced(find)
+
+
+def _untraced(function: Callable[[], Any]) -> Any:
+    """Runs it in another thread, where the outer trace neither sees it nor gets in its way."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Tracing makes many objects that all stay alive, and the collector would walk them again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def _capturing() -> Iterator[None]:
+    with _CAPTURING, torch.inference_mode(False), private.any_batch_size():
+        # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -53,6 +53,12 @@ def positional(count: int) -> Template:
     return Template(pytree.tree_structure(((0,) * count, {})), ())
 
 
+def leaves(value: Any) -> list[Any]:
+    """The first result of `split`, in a form that Dynamo can trace."""
+    found = pytree.tree_leaves(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
+    return [leaf for leaf in found if isinstance(leaf, Tensor | Moments)]
+
+
 def as_constants(value: Any) -> list[Any]:
     """`value` as arguments that Dynamo can hand to a function that it runs while it traces."""
     return [pytree.tree_map(lambda _: 0, value), *pytree.tree_leaves(value)]

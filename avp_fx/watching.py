@@ -26,6 +26,10 @@ class Watch:
         ]
         settings = [entry for entry in attributes if _is_setting(entry[2])]
         self._tables, self._names, self._values = ([entry[part] for entry in settings] for part in range(3))
+        self._readable = [
+            (m, [name for name, value in vars(m).items() if isinstance(value, bool | int | float | str) and name != "training"])
+            for m in modules
+        ]
         baked = {id(constant) for constant in constants}
         self._constants = [entry for entry in attributes if id(entry[2]) in baked]
         self._containers: list[Any] = [table for m in modules for table in (private.tables(m)[2], *private.hooks(m))]
@@ -42,6 +46,15 @@ class Watch:
             or any(table.get(name) is not tensor for table, name, tensor in self._constants)
             or self._current_layout() != self._layout
         )
+
+    def guard(self) -> None:
+        """Reads what `changed` compares, so that Dynamo, which traces this, compiles again after a change."""
+        for module, names in self._readable:
+            for name in names:
+                if getattr(module, name) == name:
+                    pass
+            for child in module.children():
+                type(child)
 
     def _current_layout(self) -> tuple[list[Any], int]:
         state = list(map(dict.get, self._state_tables, self._state_names))

@@ -105,7 +105,7 @@ def capture(
     examples = tuple(_example(tensor) for tensor in call.tensors)
     shapes = [{axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided} for x, axes in zip(examples, varying, strict=True)]
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
             program = torch.export.export(flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False)
             rules = sites.Rates(rates)
             sites.expose_dropout(program.graph_module, rules)

@@ -127,7 +127,7 @@ class Dependence:
         first, *others = self.outputs
         size = self.shapes[first][axis]
         matches = [[a for a, n in enumerate(self.shapes[other]) if n == size] for other in others]
-        if size == 1 or not all(matches):
+        if size in (0, 1) or not all(matches):
             return []
         choices = {tuple(axis if axis in axes else axes[pick] for axes in matches) for pick in (0, -1)}
         return [

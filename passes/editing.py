@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ _SHAPE_ONLY_NAMES = (
     *("full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"),
 )
 _SHAPE_ONLY = {getattr(aten, name) for name in _SHAPE_ONLY_NAMES}
-_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, private.__file__, __file__))
 
 
 def value(argument: Any) -> Any:
@@ -197,10 +195,9 @@ def site_name(node: fx.Node) -> str:
 
 
 def source_line(trace: str) -> str:
-    """The innermost frame of a stack trace that lies outside PyTorch, or failing that the innermost."""
+    """The innermost frame of a stack trace that is the user's."""
     frames = re.findall(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?! *File ) +([^\n]*))?', trace)
-    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[1:])]
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES[0])] or frames
+    own = [frame for frame in frames if not frame[0].startswith(private.LIBRARIES)]
     return f"{own[-1][0]}:{own[-1][1]}: {own[-1][2]}".rstrip(": ") if own else ""
 
 

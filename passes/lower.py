@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from avp_fx.passes.editing import value
 from avp_fx.private import hint
-from avp_fx.rules.resampling import INTERPOLATIONS
+from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -89,27 +89,51 @@ def _transposed_convolution(
     return pulled, None, None
 
 
-def _transposed_resampling(op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any) -> Tensor:
-    """One matrix for each axis, read off the operator. Its own derivative takes no symbolic size, and has no ONNX form."""
-    space = len(size)
-    corners = [setting for setting in settings if isinstance(setting, bool)]
-    scales = [*settings[len(corners) :], *[None] * space][:space]
-    for axis, (before, after) in enumerate(zip(original[2:], size, strict=True)):
-        identity = torch.eye(before, dtype=cotangent.dtype, device=cotangent.device)
+def _separable(cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]) -> Tensor:
+    """The transpose of an operator that treats each axis of space alike: a matrix for each, read off the operator.
 
-        def along(own: Any, others: Any, axis: int = axis) -> list[Any]:
-            return [own if place == axis else others for place in range(space)]
+    PyTorch's own derivatives of these take no symbolic sizes, or have no ONNX form.
+    """
+    space = len(sizes)
+    for axis, size in enumerate(sizes):
 
-        matrix = op(identity.reshape(1, before, *along(before, 1)), along(after, 1), *corners, *along(scales[axis], None))
-        cotangent = (cotangent.movedim(2 + axis, -1) @ matrix.reshape(before, after).T).movedim(-1, 2 + axis)
+        def only(values: Sequence[Any], neutral: Any, axis: int = axis) -> list[Any]:
+            return [values[axis] if place == axis else neutral for place in range(space)]
+
+        identity = torch.eye(size, dtype=cotangent.dtype, device=cotangent.device)
+        matrix = along(identity.reshape(1, size, *only(sizes, 1)), only).reshape(size, -1)
+        cotangent = (cotangent.movedim(axis - space, -1) @ matrix.T).movedim(-1, axis - space)
     return cotangent
+
+
+def _transposed_resampling(op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any) -> Tensor:
+    corners = [setting for setting in settings if isinstance(setting, bool)]
+    scales = [*settings[len(corners) :], *[None] * len(size)]
+    return _separable(cotangent, original[2:], lambda x, only: op(x, only(size, 1), *corners, *only(scales, None)))
+
+
+def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
+    kernel, stride, padding = (per_axis(sizes, space) for sizes in (window[0], window[1] or window[0], window[2]))
+    *flags, divisor = window[3:]
+
+    def along(identity: Tensor, only: Any) -> Tensor:
+        return op(identity, only(kernel, 1), only(stride, 1), only(padding, 0), *flags, divisor and 1)
+
+    return _separable(cotangent, x.shape[-space:], along) / (divisor or 1)
+
+
+def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor) -> Tensor:
+    return _separable(cotangent, x.shape[-space:], lambda identity, only: op(identity, only(cotangent.shape[-space:], 1)))
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _channels_last,
     aten.convolution_backward.default: _transposed_convolution,
-    **{
-        getattr(aten, f"{name}_backward").default: partial(_transposed_resampling, getattr(aten, name).default)
-        for name, _, _ in INTERPOLATIONS
-    },
 }
+_FAMILIES = [
+    *((name, _transposed_resampling, ()) for name, _, _ in INTERPOLATIONS),
+    *((f"avg_pool{space}d", _transposed_pooling, (space,)) for space in (2, 3)),
+    *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),
+]
+for _name, _lowering, _space in _FAMILIES:
+    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(_lowering, getattr(aten, _name).default, *_space)

@@ -71,3 +71,15 @@ def rms_norms(node: fx.Node) -> None:
 
 def _operand(node: Any, op: Any) -> Any:
     return node.args[0] if isinstance(node, fx.Node) and node.target == op else None
+
+
+def random_biases(node: fx.Node) -> None:
+    """A Bayesian layer's bias, as a sum of its own."""
+    if node.target not in (aten.linear.default, aten.convolution.default) or not is_random(arguments(node)["bias"]):
+        return
+
+    def added(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Tensor:
+        product = node.target(x, weight, None, *settings)  # type: ignore[operator]
+        return product + (bias.reshape(-1, *[1] * (weight.ndim - 2)) if settings else bias)
+
+    replace(node, emit(node, added, *node.args))

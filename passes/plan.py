@@ -31,6 +31,7 @@ MOST_SWEPT = 128
 NEGLIGIBLE_WORK = 2**17
 MOST_LOW_RANK_COLUMNS = 64
 MOST_TAIL_COLUMNS = 256
+TINY_BLOCK = 64
 FEW_MASKS = 16
 MOST_MASK_CASES = 40
 MOST_OUTPUTS_FOR_QUADRATURE = 4
@@ -62,7 +63,11 @@ class _Planner:
         self.breaks = [
             sums[n] or (shares[n] and step.adds_operands) or step.rough_spread for n, step in enumerate(facts.steps)
         ]
-        self.is_linear = any(self.breaks) and all(step.kind != "nonlinear" for step in facts.steps)
+        like = value(facts.nodes[0])
+        self.is_small = any(self.breaks) and (
+            all(step.kind != "nonlinear" for step in facts.steps)
+            or all(private.hint_of(size, like) <= TINY_BLOCK for size in {layout.block() for layout in facts.layouts})
+        )
         self.echoing = {
             n
             for n, step in enumerate(facts.steps)
@@ -71,7 +76,7 @@ class _Planner:
 
     def schedule(self) -> Schedule:
         facts = self.facts
-        if self.options.cov == "diag":
+        if self.options.cov == "diag" or all(0 in facts.shapes[n] for n in facts.outputs):
             readouts = {n: Readout("diagonal", tuple(range(len(facts.shapes[n])))) for n in facts.outputs}
             treatments = [self._treatment(n, _Needs(set(), set()), {}, Conditioning(), ()) for n in self.numbers]
             return self._finished(treatments, readouts, (), (), Conditioning(), 0)
@@ -105,10 +110,10 @@ class _Planner:
     def _block(self, number: int, without: Sequence[int] = ()) -> float:
         """A size that depends on the input's shape counts as unbounded, so that one plan serves all shapes.
 
-        But a small linear graph can be propagated exactly, which is worth a plan for each shape.
+        But a tiny graph, or a small linear one, can do without a sketch, which is worth a plan for each shape.
         """
         size, example = self.facts.layouts[number].block(without), value(self.facts.nodes[number])
-        if not size.is_number and self.is_linear and private.hint_of(size, example) <= MOST_SWEPT:
+        if not size.is_number and self.is_small and private.hint_of(size, example) <= MOST_SWEPT:
             size = private.fixed_at_hint(size, example)
         return float(size) if size.is_number else math.inf
 

@@ -36,7 +36,7 @@ def simplify(graph: fx.Graph, method: Method) -> None:
     share_repeats(graph, among=is_random)
     _each(graph, patterns.sparse_products, patterns.one_pick_per_row, patterns.rms_norms)
     decompose(graph, keep={*_MAXIMA, _BATCH_NORM})
-    _each(graph, _skip_identity, _fold_batch_norm)
+    _each(graph, _skip_identity, patterns.random_biases, _fold_batch_norm)
     decompose(graph, keep=_MAXIMA)
     _each(graph, _unpool_by_chance)
     decompose(graph, keep=_MAXIMA)

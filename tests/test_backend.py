@@ -63,14 +63,14 @@ def test_noise_that_is_off_raises():
         compiled(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()))(torch.randn(2, 4))
 
 
-@pytest.mark.parametrize("view", [lambda model: model, avp_fx.stochastic])
-def test_a_graph_break_raises(view):
+@pytest.mark.parametrize(("view", "error"), [(lambda model: model, avp_fx.CaptureError), (avp_fx.stochastic, RuntimeError)])
+def test_a_graph_break_raises(view, error):
     def forward(_, x):
         x = F.dropout(x, 0.5)
         print(end="")
         return F.dropout(x, 0.5)
 
-    with pytest.raises(avp_fx.CaptureError, match=r"(?s)graph break.*print"):
+    with pytest.raises(error, match=r"(?s)graph break.*print"):
         compiled(view(Function(forward)))(torch.ones(2, 3))
 
 

@@ -39,10 +39,11 @@ def test_full_covariance_of_a_linear_graph_matches_sampling(program):
     assert ((found - apart.T.cov()).abs() <= 6 * error + 1e-9).all()
 
 
-@given(programs(OPERATORS, rates=(0.02, 0.2)), forms)
+# At these widths a sum of masks is far from Gaussian; `test_models.py` has masks in nonlinear graphs.
+@given(programs(OPERATORS, noises=["additive", "multiplicative"], rates=(0.02, 0.2)), forms)
 def test_a_nonlinear_graph_is_close_to_sampling(program, cov):
     model, x = program.build()
-    assert_close_on_average(avp_fx.transform(model, cov=cov)(x), sampled(model, x), error=0.35, bias=0.25)
+    assert_close_on_average(avp_fx.transform(model, cov=cov)(x), sampled(model, x), error=0.15, bias=0.1)
 
 
 @given(programs(OPERATORS, noises=["additive"], most_sites=1))

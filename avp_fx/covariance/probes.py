@@ -56,8 +56,13 @@ COLUMNS = torch.ops.avp_fx.signed_columns.default
 
 def normal_points(count: int, dimensions: int, like: Tensor) -> Tensor:
     """(count, dimensions) cubature points of a standard normal, in ± pairs of equal weight."""
-    with outside_tracing():
-        return _normal_points(count, int(dimensions)).to(like.device, like.dtype)
+    return _constant_points(count, int(dimensions), like.device, like.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _constant_points(count: int, dimensions: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    with outside_tracing(), torch.device("cpu"):
+        return _normal_points(count, dimensions).to(device, dtype)
 
 
 @lru_cache(maxsize=8)

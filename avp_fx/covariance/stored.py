@@ -13,7 +13,7 @@ from avp_fx.covariance.numerics import cholesky, root
 from avp_fx.covariance.probes import normal_points
 from avp_fx.covariance.rows import Rows
 from avp_fx.errors import UntrackedAxisError
-from avp_fx.private import hint, pytree
+from avp_fx.private import hint, register_container
 
 Kind = Literal["factor", "gram", "sketch", "samples"]
 _ELEMENTS_AT_ONCE = 2**24
@@ -159,13 +159,7 @@ def _unflatten(tensors: Any, context: Any) -> Correlation:
     return Correlation(**named, kind=kind, independent=tuple(independent), untracked=tuple(untracked))
 
 
-pytree.register_pytree_node(
-    Correlation,
-    _flatten,
-    _unflatten,
-    serialized_type_name="avp_fx.Correlation",
-    flatten_with_keys_fn=lambda c: ([(pytree.SequenceKey(i), t) for i, t in enumerate(_flatten(c)[0])], _flatten(c)[1]),
-)
+register_container(Correlation, _flatten, _unflatten)
 
 
 def from_columns(belief: Belief, independent: tuple[int, ...]) -> Correlation | None:

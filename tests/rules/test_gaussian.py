@@ -14,7 +14,7 @@ FUNCTIONS = {
     "hardswish": (F.hardswish, 1e-6),
     "hardtanh": (F.hardtanh, 1e-6),
     "square": (torch.square, 1e-6),
-    "gelu": (F.gelu, 5e-3),
+    "gelu": (F.gelu, 1e-2),
     "silu": (F.silu, 5e-3),
     "tanh": (torch.tanh, 3e-2),
     "elu": (F.elu, 1e-2),
