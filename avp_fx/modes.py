@@ -27,6 +27,7 @@ _NOISY = (private.DropoutNd, nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
 # In eval mode these take a fused path that skips their dropout.
 _FUSED = (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUNCTIONAL = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+_READS = (Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.item)
 _NAMES = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # For each function: the position and name of the argument that switches its dropout on.
 _SWITCHES: dict[Any, tuple[int, str]] = {
@@ -81,6 +82,8 @@ class _Trial(TorchFunctionMode):
     strays: int = 0
     """Switched-off calls made by modules outside the clone, as through a closure."""
     draws: int = 0
+    coins: list[Tensor] = field(default_factory=list)
+    """Single random numbers, and those computed from them."""
     side_effect: str = ""
     foreign_draws: bool = False
     output: Any = None
@@ -98,7 +101,17 @@ class _Trial(TorchFunctionMode):
                 self.strays += bool(callers) and callers[0] not in self.clones
         elif getattr(func, "__name__", "").rstrip("_").removesuffix("_like") in _DRAWS:
             self.draws += 1
-        return func(*args, **kwargs)
+            drawn = func(*args, **kwargs)
+            self.coins += [drawn] if isinstance(drawn, Tensor) and drawn.numel() == 1 else []
+            return drawn
+        result = func(*args, **kwargs)
+        if any(x is coin for coin in self.coins for x in args):
+            if isinstance(result, Tensor):
+                self.coins += [result] if result.numel() == 1 else []
+            elif func in _READS:
+                # As LayerDrop does. No graph can hold that, and it is not dropout.
+                self.draws, self.side_effect = self.draws - 1, "it branches on a random number"
+        return result
 
     @property
     def noise(self) -> int:

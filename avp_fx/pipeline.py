@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from avp_fx.calibration import Calibration, restored
 from avp_fx.cloning import snapshot
 from avp_fx.errors import AvpError
 from avp_fx.modes import Modes
@@ -28,7 +29,13 @@ class Transformed(Specializing):
     ) -> None:
         super().__init__(model, compile, select, rates)
         self.options = options
+        self.calibration: Calibration | None = None
+        self.register_load_state_dict_pre_hook(_expect_calibration)
         self.register_load_state_dict_post_hook(_follow_weights)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        return output if self.calibration is None else self.calibration.forward(output)
 
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Propagator:
         program = Propagator(captured, modes, self.options, compiles, frozen=self.snapshot is not None)
@@ -65,6 +72,11 @@ class Transformed(Specializing):
         super()._apply(fn, recurse)
         _follow_weights(self)
         return self
+
+
+def _expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    # A calibration belongs to the weights that it was saved with.
+    net.calibration = restored(state, prefix, next((x.device for x in net.model.parameters()), None))
 
 
 def _follow_weights(net: Transformed, *_: Any) -> None:

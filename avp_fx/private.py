@@ -52,6 +52,7 @@ LIBRARIES = (
     "<eval_with_key>",
 )
 BatchNorm = nn.modules.batchnorm._BatchNorm
+ConvNd = nn.modules.conv._ConvNd
 DropoutNd = nn.modules.dropout._DropoutNd
 
 
@@ -272,3 +273,8 @@ def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Call
         flatten_with_keys_fn=with_keys,
     )
     pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE["builtins.dict"] = dict
+
+
+def share_weights(module: nn.Module, original: nn.Module) -> None:
+    """The very tables, so that a weight assigned to either module is the other's too."""
+    vars(module).update(_parameters=original._parameters, _buffers=original._buffers)

@@ -1,7 +1,8 @@
 """`Moments`: what users get back, and what they pass as an uncertain input."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
@@ -11,10 +12,11 @@ from torch import Tensor, distributions
 
 from avp_fx import classification, links
 from avp_fx.covariance.numerics import widened
-from avp_fx.covariance.stored import Correlation, uncorrelated
+from avp_fx.covariance.stored import Correlation, joined, uncorrelated
 from avp_fx.errors import OptionError
 from avp_fx.links import LinkKind
 from avp_fx.private import pytree, register_container
+from avp_fx.tables import Table
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class Moments:
         """Whether the entries are known, or were declared, to be independent."""
         return self._correlation is None
 
+    @property
+    def is_probability(self) -> bool:
+        """Whether the model ended in a softmax or a sigmoid, or in the logarithm of one."""
+        return self._link is not None
+
     def covariance(self, dim: int = -1) -> Tensor:
         """The covariance of the n entries along `dim`: the other axes in order, then (n, n)."""
         dim = self._axis(dim)
@@ -127,8 +134,7 @@ class Moments:
             var = (log_var.mean + log_var.var / 2).exp()
         elif log_var is not None:
             var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
-        noise = _variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
-        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, noise)
+        return self.with_noise(_variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean))
 
     def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
         """With the mean, and the epistemic deviation, multiplied by positive factors. Logits, for probabilities."""
@@ -173,9 +179,9 @@ class Moments:
             raise OptionError(f"A conformal interval at level {level} needs more than {len(self._scores)} calibration labels.")
         return self._scores[place - 1]
 
-    def with_scores(self, scores: Tensor) -> "Moments":
-        """With conformal intervals, from the sorted |label − mean| / std of held-out labels."""
-        return Moments.trusted(self.mean, self._epistemic, self._correlation, self._link, self._aleatoric, scores)
+    def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
+        """`with_aleatoric` unchecked. `scores`, the sorted |label − mean| / std of held-out labels, make intervals conformal."""
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
@@ -257,6 +263,12 @@ class Moments:
             raise OptionError(f"dim={dim} is out of range for shape {tuple(self.shape)}.")
         return dim % self.mean.ndim
 
+    def _repr_html_(self) -> str:
+        shown = itertools.islice(itertools.product(*map(range, self.shape)), 12)
+        rows = [(list(at), f"{self.mean[at]:.4g}", f"{self.var[at].sqrt():.4g}") for at in shown]
+        more = [("…", "", "")] * (self.mean.numel() > len(rows))
+        return f"<p>Moments of shape {list(self.shape)}</p>" + Table(("index", "mean", "std"), rows + more).html()
+
     def __len__(self) -> int:
         return len(self.mean)
 
@@ -293,6 +305,18 @@ class Moments:
             fields |= {"epistemic_var": self._epistemic, "aleatoric_var": self._aleatoric}
         lines = (f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3)) for name, value in fields.items())
         return "\n".join(["Moments(", *lines, ")"])
+
+
+def concatenated(parts: Sequence[Moments]) -> Moments:
+    """Results of separate calls, joined along their first axis."""
+    first, link = parts[0], parts[0]._link
+    if link is not None and link.logits is not None:
+        link = replace(link, logits=concatenated([part._logits() for part in parts]))
+    independent = all(part.is_independent for part in parts)
+    correlation = None if independent else joined([part._structure for part in parts], [part._epistemic for part in parts])
+    mean, var = torch.cat([part.mean for part in parts]), torch.cat([part._epistemic for part in parts])
+    aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
+    return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
 
 
 def _require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:

@@ -171,7 +171,7 @@ class Specializing(nn.Module):
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
         program = self.build(captured, modes, dense and (on_gpu if self.compiles is None else self.compiles))
-        watch = Watch(self, captured.constants) if self.snapshot is None else None
+        watch = Watch(self.model, captured.constants) if self.snapshot is None else None
         return _Entry(program, watch, [x.shape for x in call.tensors])
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import UserDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -57,6 +57,13 @@ def leaves(value: Any) -> list[Any]:
     """The first result of `split`, in a form that Dynamo can trace."""
     found = pytree.tree_leaves(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
     return [leaf for leaf in found if isinstance(leaf, Tensor | Moments)]
+
+
+def mapped_moments(value: Any, function: Callable[[Moments], Moments]) -> Any:
+    """`value`, with `function` applied to its first `Moments`."""
+    found, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
+    place = [isinstance(leaf, Moments) for leaf in found].index(True)
+    return pytree.tree_unflatten([*found[:place], function(found[place]), *found[place + 1 :]], spec)
 
 
 def as_constants(value: Any) -> list[Any]:

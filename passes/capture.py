@@ -20,6 +20,7 @@ from avp_fx.errors import AvpError, CaptureError
 from avp_fx.modes import ForcedDropout, Modes
 from avp_fx.passes import editing, sites
 from avp_fx.rules.noise import gaussian
+from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
 from avp_fx.structure import Template, split
 
 Slot = tuple[dict[str, Tensor], str]
@@ -65,11 +66,15 @@ class Captured:
         return {symbol: size for traced, size in pairs if (symbol := private.expression(traced)).is_symbol}
 
 
-class _DataAsDetach(TorchFunctionMode):
-    """Export cannot follow `.data`, through which Bayesian layers often draw their noise."""
+class _Exportable(TorchFunctionMode):
+    """Export can follow neither `.data`, through which Bayesian layers often draw their noise, nor a sparse product."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach() if func == Tensor.data.__get__ else func(*args, **(kwargs or {}))  # type: ignore[attr-defined]
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if func in PRODUCTS and len(args) == 2 and [x.layout for x in args].count(torch.strided) == 1:
+            return as_sparse_product(*args)
+        return func(*args, **(kwargs or {}))
 
 
 class _Flat(nn.Module):
@@ -95,7 +100,7 @@ def capture(
 
     def run(module: nn.Module, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(tensors, _perturbed)
-        with _DataAsDetach(), ForcedDropout() if modes.forced else nullcontext():
+        with _Exportable(), ForcedDropout() if modes.forced else nullcontext():
             output = module(*args, **kwargs)
         results, template = split(output if select is None else select(output), "output")
         templates.append(template)

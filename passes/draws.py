@@ -12,7 +12,6 @@ from avp_fx.passes import lower
 from avp_fx.passes.batches import cut
 from avp_fx.passes.editing import is_random, substitute, tidy, value
 from avp_fx.passes.outputs import Ending, find_endings
-from avp_fx.passes.patterns import sparse_products
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, dropped, mask_shape
 from avp_fx.rules.recurrent import RECURRENT
@@ -52,8 +51,6 @@ def for_sampling(module: fx.GraphModule) -> Sampled:
     for node in list(graph.nodes):
         if node.target in _FOR_VMAP and is_random(node):
             substitute(node, _FOR_VMAP[node.target])
-        elif is_random(node):
-            sparse_products(node)
     tidy(graph)
     endings = find_endings(graph, detach=False)
     results: Any = graph.output_node().args[0]

@@ -9,29 +9,8 @@ from avp_fx.passes.editing import arguments, emit, is_random, replace, value
 from avp_fx.private import expression
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.normalising import normalise
-from avp_fx.rules.sparse import sparse_product
 
 aten = torch.ops.aten
-_PRODUCTS = {aten.mm.default, aten.matmul.default, aten._sparse_mm.default}
-_SUMS = {aten.addmm.default, aten._sparse_addmm.default}
-
-
-def sparse_products(node: fx.Node) -> None:
-    if node.target not in _PRODUCTS | _SUMS:
-        return
-    left, right = value(node.args[node.target in _SUMS :][:2])
-    if (left.layout == torch.strided) == (right.layout == torch.strided):
-        return
-
-    def product(a: Tensor, b: Tensor) -> Tensor:
-        if b.layout != torch.strided:
-            return sparse_product(b, a.unsqueeze(-1), False, True).squeeze(-1)
-        return sparse_product(a, b, False, False) if b.ndim > 1 else sparse_product(a, b[:, None], False, False)[:, 0]
-
-    def added(offset: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-        return offset * beta + product(a, b) * alpha
-
-    replace(node, emit(node, added if node.target in _SUMS else product, *node.args, **node.kwargs))
 
 
 def one_pick_per_row(node: fx.Node) -> None:

@@ -34,7 +34,7 @@ _WIDEST_DROPPED_WINDOW = 32
 def simplify(graph: fx.Graph, method: Method) -> None:
     _each(graph, _skip_identity)
     share_repeats(graph, among=is_random)
-    _each(graph, patterns.sparse_products, patterns.one_pick_per_row, patterns.rms_norms)
+    _each(graph, patterns.one_pick_per_row, patterns.rms_norms)
     decompose(graph, keep={*_MAXIMA, _BATCH_NORM})
     _each(graph, _skip_identity, patterns.random_biases, _fold_batch_norm)
     decompose(graph, keep=_MAXIMA)

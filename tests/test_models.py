@@ -111,8 +111,9 @@ def groups_3d():
 
 def segnet():
     def forward(self, x):
-        x, first = F.max_pool2d(self.drop(self.down(x).relu()), 2, return_indices=True)
-        return self.up(F.max_unpool2d(self.drop(self.middle(x).relu()), first, 2))
+        x = F.max_pool2d(self.drop(x.relu()), 2)
+        x, winners = F.max_pool2d(self.down(x).relu(), 2, return_indices=True)
+        return self.up(F.max_unpool2d(self.drop(self.middle(x).relu()), winners, 2))
 
     layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("down", "middle", "up")}
     return Function(forward, drop=nn.Dropout(0.2), **layers), (torch.randn(2, 16, 12, 12),)
@@ -142,7 +143,7 @@ SLOW = {
     "deeplab": lambda: segmenter(vision.segmentation.deeplabv3.DeepLabHead),
     "timm vit": lambda: calibrated(timm.models.VisionTransformer(16, 4, num_classes=10, embed_dim=32, depth=2, num_heads=4, drop_rate=0.1, attn_drop_rate=0.1, proj_drop_rate=0.1, drop_path_rate=0.2), 3, 16, 16),
     "timm swin": lambda: calibrated(timm.models.SwinTransformer(16, 2, num_classes=10, embed_dim=16, depths=(2, 1), num_heads=(2, 4), window_size=4, attn_drop_rate=0.1, proj_drop_rate=0.1, drop_path_rate=0.2), 3, 16, 16),
-    "distilbert": lambda: text(hf.AutoModelForSequenceClassification, hf.DistilBertConfig(50, n_layers=2, n_heads=4, dim=32, hidden_dim=64, initializer_range=0.15)),
+    "distilbert": lambda: text(hf.AutoModelForSequenceClassification, hf.DistilBertConfig(vocab_size=50, n_layers=2, n_heads=4, dim=32, hidden_dim=64, initializer_range=0.15)),
     "gpt2 classifier": lambda: gpt2(hf.AutoModelForSequenceClassification),
     "t5": t5,
     "vit": lambda: calibrated(hf.ViTForImageClassification(hf.ViTConfig(**SIZES, image_size=16, patch_size=4, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1, num_labels=10)), 3, 16, 16),
@@ -175,7 +176,6 @@ def test_a_real_model_agrees_with_sampling(name):
     with torch.no_grad():
         result = main_output(avp_fx.transform(model.eval())(*inputs))
     samples = tiled(only_dropout(model), *inputs, count=1000, pick=main_output, at_once=100)
-    print(name, score(result, samples))
     assert_close_on_average(result, samples, error=0.2, bias=0.1)
 
 

@@ -1,11 +1,13 @@
 """The correlation between the entries of a result, in whichever form the plan produced it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.covariance.belief import Belief
@@ -183,6 +185,30 @@ def from_matrix(matrix: Tensor, operand_var: Tensor, axis: int, independent: tup
 
 def uncorrelated(var: Tensor) -> Correlation:
     return Correlation(var.new_zeros(1, *[1] * var.ndim), independent=tuple(range(var.ndim)))
+
+
+def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correlation:
+    """Of separate calls, along the first axis."""
+    first, shapes = parts[0], [var.shape for var in variances]
+
+    def cat(stacks: Sequence[Any]) -> Tensor:
+        return torch.cat([stack.expand(len(stack), *shape) for stack, shape in zip(stacks, shapes, strict=True)], 1)
+
+    if first.kind == "samples":
+        count = min(len(part.columns) for part in parts)
+        return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
+    alike = len({(part.kind, part.independent, part.untracked, len(part.columns), part.scales is None) for part in parts}) == 1
+    if alike and 0 in first.independent and first.labels is None:
+        gain = None if first.gain is None else torch.cat([part.gain for part in parts])  # type: ignore[misc]
+        if first.scales is None:
+            return replace(first, columns=cat([part.columns for part in parts]), gain=gain)
+        return replace(first, scales=torch.cat([part.scales for part in parts], 1), gain=gain)  # type: ignore[misc]
+    factors = [part.as_factor(var)._scaled() for part, var in zip(parts, variances, strict=True)]
+    count = max(map(len, factors))
+    labels = [part._labels(var) for part, var in zip(parts, variances, strict=True)]
+    starts = accumulate((int(own.max()) + 1 for own in labels), initial=0)
+    labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
+    return Correlation(cat([F.pad(x, [0, 0] * (x.ndim - 1) + [0, count - len(x)]) for x in factors]), labels=cat(labels))
 
 
 def independent_deviations(var: Tensor, dim: int, count: int) -> Iterator[Tensor]:

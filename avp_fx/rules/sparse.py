@@ -13,7 +13,7 @@ from avp_fx.rules.step import Random, Step, aligned, linear, require_fixed
 def sparse_product(matrix: Tensor, x: Tensor, squared: bool, transposed: bool) -> Tensor:
     """`matrix`, or its transpose, or that with each entry squared, times (..., n, features)."""
     matrix = matrix.detach().to_sparse_coo().coalesce().to(x.dtype)
-    matrix = matrix.pow(2) if squared else matrix
+    matrix = matrix * matrix if squared else matrix
     stacked = x.movedim(-2, 0)
     product = torch.sparse.mm(matrix.t() if transposed else matrix, stacked.flatten(1))
     return product.unflatten(1, stacked.shape[1:]).movedim(0, -2).contiguous()
@@ -60,3 +60,13 @@ def _sparse_product(matrix: Tensor, x: Random, *_: bool) -> Step:
                 return sparse_product(matrix, cotangent, False, True)
 
     return linear([x], [aligned(x, [-2])], Product.apply, lambda v: sparse_product(matrix, v, True, False))
+
+
+PRODUCTS = {torch.mm, torch.matmul, torch.spmm, torch.sparse.mm, Tensor.mm, Tensor.matmul, Tensor.__matmul__}
+
+
+def as_sparse_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, where one of the two is sparse."""
+    if b.layout != torch.strided:
+        return sparse_product(b, a.unsqueeze(-1), False, True).squeeze(-1)
+    return sparse_product(a, b, False, False) if b.ndim > 1 else sparse_product(a, b[:, None], False, False)[:, 0]
