@@ -40,7 +40,9 @@ def _drop_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     values = [*args, *kwargs.values()]
     places = [place for place, x in enumerate(values) if isinstance(x, Tensor) and x.is_floating_point()]
     if not places:
-        raise OptionError(f"Dropout cannot go before this {type(layer).__name__}, which takes no floating-point tensor.")
+        raise OptionError(
+            f"Dropout cannot go before this {type(layer).__name__}, which takes no floating-point tensor."
+        )
     values[places[0]] = layer.get_submodule("added_dropout")(values[places[0]], hooked=True)
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
@@ -55,10 +57,14 @@ def add_dropout(model: nn.Module, p: float, before: str | Sequence[str] | None =
     view = _view(model)
     modules = dict(view.named_modules())
     if before is None:
-        before = [name for name, module in modules.items() if isinstance(module, nn.Linear | private.ConvNd)][-1:]
+        before = [name for name, module in modules.items() if isinstance(module, nn.Linear | private.ConvNd)][
+            -1:
+        ]
     for pattern in [before] if isinstance(before, str) else before:
         if not (layers := [module for name, module in modules.items() if _matches(name, pattern)]):
-            raise OptionError(f"before={pattern!r} matches no submodule. Their names include {list(modules)[1:21]}.")
+            raise OptionError(
+                f"before={pattern!r} matches no submodule. Their names include {list(modules)[1:21]}."
+            )
         for layer in layers:
             while type(layer) is nn.Sequential:
                 layer = layer[0]
@@ -99,12 +105,19 @@ class BatchStatistics(nn.Module):
         if not self.training:
             return output
         if self.draw.latent is None:
-            self.draw.latent = torch.randn(output.shape[0], len(self.factors), dtype=output.dtype, device=output.device)
+            self.draw.latent = torch.randn(
+                output.shape[0], len(self.factors), dtype=output.dtype, device=output.device
+            )
         latent, trailing = self.draw.latent, [1] * (output.ndim - 2)
         if latent.shape[0] != output.shape[0]:
             latent = latent.repeat_interleave(output.shape[0] // latent.shape[0], 0)
-        gain, shift = ((latent @ self.factors[:, part] + self.centre[part]).unflatten(1, (-1, *trailing)) for part in (0, 1))
-        weight, bias = (default if x is None else x.reshape(-1, *trailing) for x, default in ((weight, 1), (bias, 0)))
+        gain, shift = (
+            (latent @ self.factors[:, part] + self.centre[part]).unflatten(1, (-1, *trailing))
+            for part in (0, 1)
+        )
+        weight, bias = (
+            default if x is None else x.reshape(-1, *trailing) for x, default in ((weight, 1), (bias, 0))
+        )
         return (output - bias) * gain + (shift * weight + bias)
 
 
@@ -127,7 +140,9 @@ def add_batchnorm_noise(model: nn.Module, loader: Iterable[Any], *, progress: bo
     _, sizes, directions = torch.linalg.svd((table - centre).flatten(1), full_matrices=False)
     factors = (sizes[:, None] * directions / (len(table) - 1) ** 0.5)[: min(len(table) - 1, _MOST_FACTORS)]
     widths, draw = [x.shape[-1] for x in seen.values()], _Draw()
-    for layer, *parts in zip(seen, centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1), strict=True):
+    for layer, *parts in zip(
+        seen, centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1), strict=True
+    ):
         own_centre, own_factors = (part.to(seen[layer].dtype).contiguous() for part in parts)
         layer.batch_statistics = BatchStatistics(own_centre, own_factors, draw).train(layer.training)
         layer.register_forward_hook(_vary)
@@ -146,7 +161,10 @@ def _statistics(model: nn.Module, loader: Iterable[Any], progress: bool) -> dict
         running: Any = originals[layer]
         var, mean = torch.var_mean(args[0], [0, *range(2, args[0].ndim)], correction=0)
         scale = (var + running.eps).rsqrt()
-        gain, shift = (running.running_var + running.eps).sqrt() * scale, (running.running_mean - mean) * scale
+        gain, shift = (
+            (running.running_var + running.eps).sqrt() * scale,
+            (running.running_mean - mean) * scale,
+        )
         seen.setdefault(running, []).append(torch.stack([gain, shift]))
 
     for layer in originals:
@@ -162,5 +180,7 @@ def _statistics(model: nn.Module, loader: Iterable[Any], progress: bool) -> dict
     if not seen:
         raise OptionError("The model runs no BatchNorm layer that has running statistics.")
     if len(sizes) < 2 or any(len(found) != len(sizes) for found in seen.values()):
-        raise OptionError("BatchNorm noise needs at least two batches of one size, and each layer to run once in a pass.")
+        raise OptionError(
+            "BatchNorm noise needs at least two batches of one size, and each layer to run once in a pass."
+        )
     return {layer: torch.stack(found) for layer, found in seen.items()}

@@ -66,7 +66,11 @@ class _Graph(nn.Module):
         inputs = graph.find_nodes(op="placeholder")
         examples = {node: node.meta["example_value"] for node in inputs}
         tensors = {node: x for node, x in examples.items() if isinstance(x, Tensor)}
-        sizes = {private.expression(n): (node, axis) for node, x in tensors.items() for axis, n in enumerate(x.shape)}
+        sizes = {
+            private.expression(n): (node, axis)
+            for node, x in tensors.items()
+            for axis, n in enumerate(x.shape)
+        }
         self.taken, self.floats, self.state = [], set(), set()
         for place, (node, x) in enumerate(examples.items()):
             if isinstance(x, torch.SymInt) and private.expression(x) in sizes:
@@ -82,7 +86,11 @@ class _Graph(nn.Module):
         for place, node in enumerate(inputs):
             if place not in self.taken:
                 graph.erase_node(node)
-        fixed = [private.is_module_state(inputs[p]) for p in self.taken if inputs[p] in tensors and p not in self.floats]
+        fixed = [
+            private.is_module_state(inputs[p])
+            for p in self.taken
+            if inputs[p] in tensors and p not in self.floats
+        ]
         self.state = {place for place, is_state in enumerate(fixed) if is_state}
         self.graph_module.recompile()
 
@@ -97,7 +105,10 @@ class _FromDynamo(Transformed):
         return Modes(frozenset())
 
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
-        return [set() if place in self.model.state else axes for place, axes in enumerate(super().varying(call, seen))]
+        return [
+            set() if place in self.model.state else axes
+            for place, axes in enumerate(super().varying(call, seen))
+        ]
 
 
 def compile_graph(
@@ -108,7 +119,9 @@ def compile_graph(
         settings = dict(options or {})
         compiles = settings.pop("compile", True)
         if unknown := set(settings) - {field.name for field in fields(Options)}:
-            raise OptionError(f'The "avp" backend has no option {sorted(unknown)}. It takes cov, rank, method and compile.')
+            raise OptionError(
+                f'The "avp" backend has no option {sorted(unknown)}. It takes cov, rank, method and compile.'
+            )
         _require_whole_and_noisy(module)
         net = _FromDynamo(_Graph(module), Options(**settings), compiles)
     except AvpError as error:
@@ -117,10 +130,15 @@ def compile_graph(
     graph = net.model
 
     def run(*values: Any) -> list[Any]:
-        results = net(*(values[place].item() if place in graph.floats else values[place] for place in graph.taken))
+        results = net(
+            *(values[place].item() if place in graph.floats else values[place] for place in graph.taken)
+        )
         varying = iter(net.cache.latest.random)
         # A fixed result may be one that the model keeps for itself, so it stays a plain tensor.
-        return [x if not isinstance(x, Tensor | Moments) else Uncertain(x) if next(varying) else _plain(x) for x in results]
+        return [
+            x if not isinstance(x, Tensor | Moments) else Uncertain(x) if next(varying) else _plain(x)
+            for x in results
+        ]
 
     return run
 
@@ -147,6 +165,14 @@ def _require_whole_and_noisy(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         line = source_line(node.meta.get("stack_trace") or "")
         if is_switched_off(node.target, node.args, node.kwargs):
-            raise CaptureError(f"Dropout is switched off ({line}), and the backend sees only noise that is on. Use {_USAGE}.")
-        if node.target is F.batch_norm and node.args[1] is not None and (*node.args[5:], node.kwargs.get("training"))[0]:
-            raise CaptureError(f"BatchNorm is in train mode ({line}), so the rows of a batch affect each other. Use {_USAGE}.")
+            raise CaptureError(
+                f"Dropout is switched off ({line}), and the backend sees only noise that is on. Use {_USAGE}."
+            )
+        if (
+            node.target is F.batch_norm
+            and node.args[1] is not None
+            and (*node.args[5:], node.kwargs.get("training"))[0]
+        ):
+            raise CaptureError(
+                f"BatchNorm is in train mode ({line}), so the rows of a batch affect each other. Use {_USAGE}."
+            )

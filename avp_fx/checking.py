@@ -44,20 +44,31 @@ class Report(Printable):
             ("std_err", f"{self.std_err:.3f}", "error of the deviation, in true deviations"),
             ("bias", f"{self.bias:.3f}", "median of deviation / true deviation; 1 is right"),
             ("low", f"{self.low:.3f}", "5th percentile of that ratio"),
-            ("rank_correlation", f"{self.rank_correlation:.3f}", "whether the same entries are the uncertain ones"),
+            (
+                "rank_correlation",
+                f"{self.rank_correlation:.3f}",
+                "whether the same entries are the uncertain ones",
+            ),
             ("worth", worth, "independent samples with the same error"),
         ]
-        return [f"avp_fx against {self.samples:,} Monte-Carlo samples", Table(("figure", "value", "meaning"), rows)]
+        return [
+            f"avp_fx against {self.samples:,} Monte-Carlo samples",
+            Table(("figure", "value", "meaning"), rows),
+        ]
 
 
 @torch.no_grad()
-def check(net: Transformed, /, *args: Any, samples: int = 1024, progress: bool = True, **kwargs: Any) -> Report:
+def check(
+    net: Transformed, /, *args: Any, samples: int = 1024, progress: bool = True, **kwargs: Any
+) -> Report:
     """Compares `net(*args, **kwargs)`, before any calibration, with `samples` stratified runs of its model."""
     if not isinstance(net, Transformed):
         raise OptionError(f"check takes the result of avp_fx.transform, not a {type(net).__name__}.")
     require_count("samples", samples, least=8)
     call = as_call(args, kwargs)
-    sampler = monte_carlo(net.source, samples // 2, compile=False, select=net.select, rates=net.rates, progress=progress)
+    sampler = monte_carlo(
+        net.source, samples // 2, compile=False, select=net.select, rates=net.rates, progress=progress
+    )
     outputs = [net.prepared(call)(call.tensors), sampler(*args, **kwargs), sampler(*args, **kwargs)]
     ours, *halves = ([x for x in split(output, "output")[0] if isinstance(x, Moments)] for output in outputs)
 

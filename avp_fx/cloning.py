@@ -35,7 +35,11 @@ def cloned(model: nn.Module, training: Container[type] = ()) -> tuple[nn.Module,
     for copied in clones.values():
         attributes = vars(copied)
         for name, value in attributes.items():
-            if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module) and value.__self__ in clones:
+            if (
+                isinstance(value, MethodType)
+                and isinstance(value.__self__, nn.Module)
+                and value.__self__ in clones
+            ):
                 attributes[name] = MethodType(value.__func__, clones[value.__self__])
         # A Hugging Face decoder would otherwise return its cache, which is no result.
         if getattr(attributes.get("config"), "use_cache", False) is True:
@@ -55,6 +59,8 @@ def snapshot(model: nn.Module) -> nn.Module:
                     if id(tensor) not in copies:
                         with torch.inference_mode(False):
                             copied = tensor.detach().clone()
-                        copies[id(tensor)] = nn.Parameter(copied, False) if isinstance(tensor, nn.Parameter) else copied
+                        copies[id(tensor)] = (
+                            nn.Parameter(copied, False) if isinstance(tensor, nn.Parameter) else copied
+                        )
                     table[name] = copies[id(tensor)]
     return clone

@@ -51,14 +51,22 @@ def calibrate(
     parts = []
     for args, kwargs, labels in batches(net, loader, "Calibrating", progress):
         if not isinstance(labels, Tensor):
-            raise OptionError('calibrate needs labels: batches of (inputs…, labels), or mappings with a "labels" key.')
+            raise OptionError(
+                'calibrate needs labels: batches of (inputs…, labels), or mappings with a "labels" key.'
+            )
         call = as_call(args, kwargs)
         result = next(x for x in leaves(net.prepared(call)(call.tensors)) if isinstance(x, Moments))
-        task = task or ("regression" if labels.is_floating_point() and not result.is_probability else "classification")
+        task = task or (
+            "regression" if labels.is_floating_point() and not result.is_probability else "classification"
+        )
         if conformal and task == "classification":
-            raise OptionError("Conformal intervals are for regression. Leave conformal out to fit a temperature.")
+            raise OptionError(
+                "Conformal intervals are for regression. Leave conformal out to fit a temperature."
+            )
         parts.append(_errors(result, labels) if task == "regression" else _losses(result, labels, dim))
-    fitted = _noise(torch.cat(parts, 1), conformal) if task == "regression" else {"temperature": _best(sum(parts))}
+    fitted = (
+        _noise(torch.cat(parts, 1), conformal) if task == "regression" else {"temperature": _best(sum(parts))}
+    )
     net.calibration = Calibration({name: x.to(result.var) for name, x in fitted.items()})
     return net
 
@@ -68,7 +76,9 @@ def _errors(result: Moments, labels: Tensor) -> Tensor:
     if result.is_probability:
         raise OptionError('The model returns probabilities, which take task="classification".')
     if labels.squeeze().shape != result.mean.squeeze().shape:
-        raise OptionError(f"The labels have shape {tuple(labels.shape)}, and the output {tuple(result.shape)}.")
+        raise OptionError(
+            f"The labels have shape {tuple(labels.shape)}, and the output {tuple(result.shape)}."
+        )
     pairs = torch.stack([(labels.reshape(result.shape) - result.mean).square(), result.var]).double().cpu()
     return pairs if result.mean.ndim == 2 else pairs.reshape(2, -1, 1)
 
@@ -76,7 +86,9 @@ def _errors(result: Moments, labels: Tensor) -> Tensor:
 def _noise(pairs: Tensor, conformal: bool) -> dict[str, Tensor]:
     pairs = pairs[:, pairs[0].isfinite().all(-1)]
     # Scores must come from labels that the fit has not seen. Two parameters need few.
-    unseen = torch.arange(pairs.shape[1]) % 4 != 0 if conformal else torch.zeros(pairs.shape[1], dtype=torch.bool)
+    unseen = (
+        torch.arange(pairs.shape[1]) % 4 != 0 if conformal else torch.zeros(pairs.shape[1], dtype=torch.bool)
+    )
     error, var = pairs[:, ~unseen]
     unit = var.mean(0) + 1e-300
 
@@ -85,13 +97,17 @@ def _noise(pairs: Tensor, conformal: bool) -> dict[str, Tensor]:
 
     # Given the variance's share, the best overall size has a closed form.
     shares = torch.linspace(0.005, 0.995, 100, dtype=var.dtype)
-    losses = torch.stack([(error / shape(share)).mean(0).log() + shape(share).log().mean(0) for share in shares])
+    losses = torch.stack(
+        [(error / shape(share)).mean(0).log() + shape(share).log().mean(0) for share in shares]
+    )
     share = shares[losses.argmin(0)]
     size = (error / shape(share)).mean(0)
     fitted = {"scale": (size * share / unit).sqrt().squeeze(0), "noise_var": (size * (1 - share)).squeeze(0)}
     if conformal:
         error, var = pairs[:, unseen]
-        fitted["scores"] = (error / (fitted["scale"].square() * var + fitted["noise_var"])).sqrt().flatten().sort().values
+        fitted["scores"] = (
+            (error / (fitted["scale"].square() * var + fitted["noise_var"])).sqrt().flatten().sort().values
+        )
     return fitted
 
 
@@ -111,15 +127,23 @@ def _losses(result: Moments, labels: Tensor, dim: int | None) -> Tensor:
 
 def _binary_loss(labels: Tensor) -> Callable[[Tensor], Tensor]:
     known = labels >= 0
-    return lambda probs: F.binary_cross_entropy(probs[known].clamp(0, 1), labels[known].float(), reduction="sum")
+    return lambda probs: F.binary_cross_entropy(
+        probs[known].clamp(0, 1), labels[known].float(), reduction="sum"
+    )
 
 
 def _class_axis(result: Moments, labels: Tensor, dim: int | None) -> int:
     shape = result.shape
     axes = [axis for axis in range(len(shape)) if (*shape[:axis], *shape[axis + 1 :]) == labels.shape]
-    axes = [axis for axis in axes if axis > 0] if dim is None else [axis for axis in axes if axis == dim % len(shape)]
+    axes = (
+        [axis for axis in axes if axis > 0]
+        if dim is None
+        else [axis for axis in axes if axis == dim % len(shape)]
+    )
     if len(axes) != 1:
-        raise OptionError(f"Labels of shape {tuple(labels.shape)} do not say which axis of {tuple(shape)} holds the classes. Pass dim.")
+        raise OptionError(
+            f"Labels of shape {tuple(labels.shape)} do not say which axis of {tuple(shape)} holds the classes. Pass dim."
+        )
     return axes[0]
 
 

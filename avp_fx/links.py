@@ -22,7 +22,9 @@ _SKETCH_COLUMNS = 16
 _MOST_CLASSES_FOR_GRAM = 128
 
 
-def logit_points(mean: Tensor, var: Tensor, correlation: Correlation, dim: int) -> tuple[int, Iterator[Tensor]]:
+def logit_points(
+    mean: Tensor, var: Tensor, correlation: Correlation, dim: int
+) -> tuple[int, Iterator[Tensor]]:
     """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches of them."""
     # The count must not depend on the batch size, or a row's result would.
     count = 512 if mean.ndim <= 2 and mean.shape[dim] <= 256 else 64
@@ -33,7 +35,9 @@ def logit_points(mean: Tensor, var: Tensor, correlation: Correlation, dim: int) 
 def through_sigmoid(
     kind: LinkKind, mean: Tensor, var: Tensor, correlation: Correlation
 ) -> tuple[Tensor, Tensor, Correlation]:
-    value, slope, fresh = gaussian.integrated(lambda x: FUNCTIONS[kind](x, None), mean, var, 32, one_signed=False)
+    value, slope, fresh = gaussian.integrated(
+        lambda x: FUNCTIONS[kind](x, None), mean, var, 32, one_signed=False
+    )
     return value, slope.square() * var + fresh, correlation.times(slope)
 
 
@@ -62,5 +66,7 @@ def through_softmax(
         kept = from_gram(gram - along[..., None] * along[..., None, :], rows)
     else:
         untracked = tuple(axis for axis in range(mean.ndim) if axis != dim and axis not in independent)
-        kept = Correlation(torch.stack(columns) - shift, kind="sketch", independent=independent, untracked=untracked)
+        kept = Correlation(
+            torch.stack(columns) - shift, kind="sketch", independent=independent, untracked=untracked
+        )
     return centre + shift, (power - shift.square()).clamp_min(0), kept

@@ -15,7 +15,9 @@ from avp_fx.structure import split
 _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
-def batches(module: nn.Module, loader: Iterable[Any], task: str, progress: bool) -> Iterator[tuple[Any, Any, Any]]:
+def batches(
+    module: nn.Module, loader: Iterable[Any], task: str, progress: bool
+) -> Iterator[tuple[Any, Any, Any]]:
     """Each batch as arguments, keyword arguments and labels, on the module's device.
 
     A batch is an input, a sequence (inputs…, labels), or a mapping of keywords that may hold labels.
@@ -37,7 +39,13 @@ def batches(module: nn.Module, loader: Iterable[Any], task: str, progress: bool)
 
 
 @torch.no_grad()
-def predict(net: nn.Module, loader: Iterable[Any], *, reduce: Callable[[Any], Any] | None = None, progress: bool = True) -> Any:
+def predict(
+    net: nn.Module,
+    loader: Iterable[Any],
+    *,
+    reduce: Callable[[Any], Any] | None = None,
+    progress: bool = True,
+) -> Any:
     """The output of `net` for every row of `loader`, on the CPU.
 
     Args:
@@ -59,7 +67,9 @@ def predict(net: nn.Module, loader: Iterable[Any], *, reduce: Callable[[Any], An
 
 def _joined(results: Sequence[Any]) -> Any:
     if len({result.shape[1:] for result in results}) > 1:
-        raise OptionError("The batches' outputs differ in shape. Pad the inputs alike, or pass reduce= to make them alike.")
+        raise OptionError(
+            "The batches' outputs differ in shape. Pad the inputs alike, or pass reduce= to make them alike."
+        )
     if isinstance(results[0], Moments):
         return concatenated(results if results[0].shape else [result[None] for result in results])
     return torch.cat([torch.atleast_1d(result) for result in results])

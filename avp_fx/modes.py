@@ -61,7 +61,11 @@ def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
     if function is F.multi_head_attention_forward:
         return not _switched(_SWITCHES[function], True, args, kwargs)[0] and args[10] != 0
     rate = (*args[1:], kwargs.get("p", 0.5))[0]
-    return function in _FUNCTIONAL and _switched(_SWITCHES[function], True, args, kwargs)[0] is False and rate != 0
+    return (
+        function in _FUNCTIONAL
+        and _switched(_SWITCHES[function], True, args, kwargs)[0] is False
+        and rate != 0
+    )
 
 
 class ForcedDropout(TorchFunctionMode):
@@ -119,7 +123,16 @@ class _Trial(TorchFunctionMode):
 
 
 _DRAWS = {"bernoulli", "rand", "randn", "normal", "uniform", "randint", "randperm", "multinomial", "poisson"}
-_DRAWS |= {"exponential", "log_normal", "cauchy", "geometric", "random", "binomial", "gumbel_softmax", "native_dropout"}
+_DRAWS |= {
+    "exponential",
+    "log_normal",
+    "cauchy",
+    "geometric",
+    "random",
+    "binomial",
+    "gumbel_softmax",
+    "native_dropout",
+}
 _DRAWS |= {"_standard_gamma", "_sample_dirichlet"}
 
 
@@ -152,7 +165,9 @@ def _generators_kept(devices: list[torch.device]) -> Iterator[None]:
 
 def _tried(model: nn.Module, training: set[type], call: Callable[[nn.Module], Any]) -> _Trial:
     clone, originals = cloned(model, training)
-    buffers = [(table, name, t) for m in originals for table in private.tables(m)[1:2] for name, t in table.items()]
+    buffers = [
+        (table, name, t) for m in originals for table in private.tables(m)[1:2] for name, t in table.items()
+    ]
     for table, name, buffer in buffers:
         table[name] = None if buffer is None else buffer.clone()
     trial, before = _Trial(originals), _foreign_state()
@@ -173,7 +188,9 @@ def _same(first: Any, second: Any) -> bool:
     if not first.is_floating_point():
         return torch.equal(first, second)
     tolerance = torch.finfo(first.dtype).eps ** 0.5
-    return torch.allclose(first, second, 0, tolerance * float(first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
+    return torch.allclose(
+        first, second, 0, tolerance * float(first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
+    )
 
 
 def _objection(trial: _Trial, base: _Trial) -> str:
@@ -198,7 +215,9 @@ def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Ma
 
     classes = list(dict.fromkeys(type(module) for module in cloned(model)[1]))
     training = {cls for cls in classes if overrides.get(cls, issubclass(cls, _NOISY + _FUSED))}
-    candidates = [cls for cls in classes if cls not in training and cls not in overrides and _may_hide_noise(cls)]
+    candidates = [
+        cls for cls in classes if cls not in training and cls not in overrides and _may_hide_noise(cls)
+    ]
     base = attempt(training)
     _require_repeatable(model, training, call, base, devices)
     forced, rejected, accepted = False, {}, []
@@ -252,7 +271,11 @@ def _definition(cls: type) -> str:
 
 
 def _require_repeatable(
-    model: nn.Module, training: set[type], call: Callable[[nn.Module], Any], base: _Trial, devices: list[torch.device]
+    model: nn.Module,
+    training: set[type],
+    call: Callable[[nn.Module], Any],
+    base: _Trial,
+    devices: list[torch.device],
 ) -> None:
     """A number from Python's or NumPy's generator would be captured as a constant."""
     if not base.foreign_draws:

@@ -46,7 +46,9 @@ class Transformed(Specializing):
     def plan(self) -> Plan:
         """The plan of the latest call."""
         if self.cache.latest is None:
-            raise AvpError("There is no plan before the first call. Call the module, or give transform example_inputs.")
+            raise AvpError(
+                "There is no plan before the first call. Call the module, or give transform example_inputs."
+            )
         return self.cache.latest.plan
 
     def attribute(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -114,5 +116,9 @@ def transform(
     if isinstance(example_inputs, Mapping):
         net.prepared(as_call((), dict(example_inputs)))
     elif example_inputs is not None:
-        net.prepared(as_call(tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}))
+        net.prepared(
+            as_call(
+                tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+            )
+        )
     return net

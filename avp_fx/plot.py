@@ -24,10 +24,19 @@ def _values(tensor: Tensor) -> Any:
     return tensor.detach().float().cpu().numpy()
 
 
-def band(x: Tensor, result: Moments, *, level: float = 0.95, data: tuple[Tensor, Tensor] | None = None, ax: Axes | None = None) -> Figure:
+def band(
+    x: Tensor,
+    result: Moments,
+    *,
+    level: float = 0.95,
+    data: tuple[Tensor, Tensor] | None = None,
+    ax: Axes | None = None,
+) -> Figure:
     """The mean and interval of one output against one input, with the points of `data` = (inputs, targets)."""
     if x.numel() != result.mean.numel():
-        raise OptionError(f"band needs one output for each x, and has {result.mean.numel()} for {x.numel()}. Index the result.")
+        raise OptionError(
+            f"band needs one output for each x, and has {result.mean.numel()} for {x.numel()}. Index the result."
+        )
     figure, ax = _axes(ax, 6)
     order = x.flatten().argsort()
 
@@ -38,7 +47,14 @@ def band(x: Tensor, result: Moments, *, level: float = 0.95, data: tuple[Tensor,
     if bool(result.aleatoric_var.any()):
         bands["its epistemic part"] = Moments(result.mean, result.epistemic_var)
     for place, (label, part) in enumerate(bands.items()):
-        ax.fill_between(along(x), *map(along, part.interval(level)), color="C0", alpha=0.2 + 0.15 * place, linewidth=0, label=label)
+        ax.fill_between(
+            along(x),
+            *map(along, part.interval(level)),
+            color="C0",
+            alpha=0.2 + 0.15 * place,
+            linewidth=0,
+            label=label,
+        )
     ax.plot(along(x), along(result.mean), color="C0", label="mean")
     if data is not None:
         ax.scatter(*map(_values, data), s=6, color="0.2", label="data")
@@ -46,7 +62,9 @@ def band(x: Tensor, result: Moments, *, level: float = 0.95, data: tuple[Tensor,
     return figure
 
 
-def uncertainty_map(image: Tensor, maps: Tensor | Mapping[str, Tensor], *, prediction: Tensor | None = None) -> Figure:
+def uncertainty_map(
+    image: Tensor, maps: Tensor | Mapping[str, Tensor], *, prediction: Tensor | None = None
+) -> Figure:
     """An image (channels, height, width) beside maps such as `out.entropy(1)[0]`, which share one colour scale."""
     maps = {"uncertainty": maps} if isinstance(maps, Tensor) else maps
     if image.ndim not in (2, 3) or any(x.squeeze().ndim != 2 for x in maps.values()):
@@ -58,7 +76,13 @@ def uncertainty_map(image: Tensor, maps: Tensor | Mapping[str, Tensor], *, predi
     axes[0].imshow(_values(picture), cmap="gray")
     axes[0].set_title("image")
     if prediction is not None:
-        axes[1].imshow(_values(prediction), cmap="tab20", vmin=0, vmax=max(19, int(prediction.max())), interpolation="nearest")
+        axes[1].imshow(
+            _values(prediction),
+            cmap="tab20",
+            vmin=0,
+            vmax=max(19, int(prediction.max())),
+            interpolation="nearest",
+        )
         axes[1].set_title("prediction")
     top = max(float(x.detach().max()) for x in maps.values())
     for ax, (title, x) in zip(axes[-len(maps) :], maps.items(), strict=True):
@@ -74,21 +98,33 @@ def agreement(report: Report, *, ax: Axes | None = None) -> Figure:
     """The propagated deviations against the sampled ones, from `avp_fx.check`."""
     figure, ax = _axes(ax, 4.2)
     every = len(report.std) // _MOST_POINTS + 1
-    ax.scatter(_values(report.sampled_std[::every]), _values(report.std[::every]), s=6, alpha=0.5, linewidths=0)
+    ax.scatter(
+        _values(report.sampled_std[::every]), _values(report.std[::every]), s=6, alpha=0.5, linewidths=0
+    )
     top = 1.05 * float(torch.maximum(report.std, report.sampled_std).max())
     ax.axline((0, 0), slope=1, color="0.3", linewidth=1)
-    ax.set(xlim=(0, top), ylim=(0, top), xlabel=f"deviation of {report.samples:,} samples", ylabel="propagated deviation")
+    ax.set(
+        xlim=(0, top),
+        ylim=(0, top),
+        xlabel=f"deviation of {report.samples:,} samples",
+        ylabel="propagated deviation",
+    )
     ax.set_title(f"bias {report.bias:.2f}, worth {report.worth:,.0f} samples")
     return figure
 
 
-def reliability(result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 10, ax: Axes | None = None) -> Figure:
+def reliability(
+    result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 10, ax: Axes | None = None
+) -> Figure:
     """Accuracy against confidence for integer labels; for floating-point ones, the coverage of intervals."""
     figure, ax = _axes(ax, 4.2)
     ax.axline((0, 0), slope=1, color="0.3", linewidth=1)
     if labels.is_floating_point() and not result.is_probability:
         levels, labels = [(place + 0.5) / bins for place in range(bins)], labels.reshape(result.shape)
-        covered = [float(((low <= labels) & (labels <= high)).float().mean()) for low, high in map(result.interval, levels)]
+        covered = [
+            float(((low <= labels) & (labels <= high)).float().mean())
+            for low, high in map(result.interval, levels)
+        ]
         ax.plot(levels, covered, marker="o")
         ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of labels inside it")
         return figure
@@ -104,5 +140,11 @@ def reliability(result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 1
     points = _values(confidence / counts), _values(accuracy / counts)
     ax.plot(*points)
     ax.scatter(*points, s=_values(10 + 200 * counts / counts.sum()), zorder=3, clip_on=False)
-    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="accuracy", title=f"expected calibration error {error:.3f}")
+    ax.set(
+        xlim=(0, 1),
+        ylim=(0, 1),
+        xlabel="confidence",
+        ylabel="accuracy",
+        title=f"expected calibration error {error:.3f}",
+    )
     return figure

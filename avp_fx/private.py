@@ -18,8 +18,8 @@ from torch import Tensor, fx, nn
 from torch._C import _select_conv_backend
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -37,11 +37,11 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "dynamo_config",
     "enable_python_dispatcher",
     "error_on_graph_break",
     "maybe_mark_dynamic",
     "outside_tracing",
-    "dynamo_config",
     "pytree",
 ]
 
@@ -67,7 +67,9 @@ def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverloa
     if isinstance(op, OpOverload):
         return [op]
     every = [getattr(op, name) for name in op.overloads()]
-    return [one for one in every if not one._schema.is_mutable and "Tensor" in str(one._schema.arguments[0].type)]
+    return [
+        one for one in every if not one._schema.is_mutable and "Tensor" in str(one._schema.arguments[0].type)
+    ]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -174,7 +176,9 @@ def shallow_clone(module: nn.Module) -> nn.Module:
     `copy.copy` fails on parametrised modules, and `copy.deepcopy` on old-style `weight_norm`.
     """
     clone = object.__new__(type(module))
-    vars(clone).update({k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()})
+    vars(clone).update(
+        {k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()}
+    )
     vars(clone).pop("_compiled_call_impl", None)
     return clone
 
@@ -253,7 +257,9 @@ def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
     return traceback.StackSummary.from_list(list(islice(own, 1)))
 
 
-def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
+def register_container(
+    cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]
+) -> None:
     """A pytree whose context starts with its children's names.
 
     An exported program saves it as a plain dict, so that the file opens where avp_fx is not installed.
@@ -261,7 +267,9 @@ def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Call
 
     def with_keys(value: Any) -> Any:
         children, context = flatten(value)
-        return [(pytree.MappingKey(name), child) for name, child in zip(context[0], children, strict=True)], context
+        return [
+            (pytree.MappingKey(name), child) for name, child in zip(context[0], children, strict=True)
+        ], context
 
     pytree.register_pytree_node(
         cls,

@@ -51,7 +51,9 @@ def analyse(module: fx.GraphModule, options: Options) -> Analysis:
 
 
 class Propagator:
-    def __init__(self, captured: Captured, modes: Modes, options: Options, compiles: bool, frozen: bool) -> None:
+    def __init__(
+        self, captured: Captured, modes: Modes, options: Options, compiles: bool, frozen: bool
+    ) -> None:
         """`frozen`: the weights never change, so what derives from them is worked out now."""
         self._captured, self._modes, self._compiles, self._frozen = captured, modes, compiles, frozen
         self._forward_work = max(1, sum(map(work, captured.module.graph.nodes)))
@@ -59,7 +61,9 @@ class Propagator:
         self._device = value(analysis.facts.nodes[0]).device
         self._advice = _ADVICE.get(options.cov, _ADVICE["other"])
         self._rewritten = rewrite(analysis)
-        self._narrowed = analysis.schedule.coarse and private.has_bfloat16(self._device) and not self._is_exact()
+        self._narrowed = (
+            analysis.schedule.coarse and private.has_bfloat16(self._device) and not self._is_exact()
+        )
         self.random = [is_random(output.node) for output in analysis.outputs]
         self.accepts = private.shape_guard(captured.inputs)
 
@@ -120,6 +124,8 @@ class Propagator:
             fixed = self._analysis.prefix.module(*self._captured.weights(), *tensors)
             for name in alone:
                 results = Propagation(self._analysis, fixed, {n for n in names if names[n] != name}).results()
-                alone[name] = sum(float(result.var.sum()) for result in results if isinstance(result, Moments))
+                alone[name] = sum(
+                    float(result.var.sum()) for result in results if isinstance(result, Moments)
+                )
         total = sum(alone.values())
         return {name: var / total if total else 0.0 for name, var in alone.items()}

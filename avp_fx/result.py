@@ -123,18 +123,25 @@ class Moments:
         return self._structure.fourth_moment(self.var)
 
     def with_aleatoric(
-        self, var: "Moments | Tensor | float | None" = None, *, log_var: "Moments | Tensor | float | None" = None
+        self,
+        var: "Moments | Tensor | float | None" = None,
+        *,
+        log_var: "Moments | Tensor | float | None" = None,
     ) -> "Moments":
         """With independent observation noise of this variance, or log-variance. An uncertain one is averaged over."""
         if (var is None) == (log_var is None):
             raise OptionError("Give with_aleatoric either var or log_var, and not both.")
         if self._link is not None:
-            raise OptionError("These are probabilities: their aleatoric part is entropy() − mutual_information().")
+            raise OptionError(
+                "These are probabilities: their aleatoric part is entropy() − mutual_information()."
+            )
         if isinstance(log_var, Moments):
             var = (log_var.mean + log_var.var / 2).exp()
         elif log_var is not None:
             var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
-        return self.with_noise(_variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean))
+        return self.with_noise(
+            _variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
+        )
 
     def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
         """With the mean, and the epistemic deviation, multiplied by positive factors. Logits, for probabilities."""
@@ -142,7 +149,9 @@ class Moments:
             return self._logits().scaled(mean, std).linked(self._link.kind, self._link.dim)
         gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
         correlation = self._correlation and self._correlation.times(gain)
-        return Moments.trusted(self.mean * mean, self._epistemic * gain.square(), correlation, None, self._aleatoric)
+        return Moments.trusted(
+            self.mean * mean, self._epistemic * gain.square(), correlation, None, self._aleatoric
+        )
 
     def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
         """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
@@ -176,12 +185,16 @@ class Moments:
             return NormalDist().inv_cdf(0.5 + level / 2)
         place = math.ceil((len(self._scores) + 1) * level - 1e-9)
         if place > len(self._scores):
-            raise OptionError(f"A conformal interval at level {level} needs more than {len(self._scores)} calibration labels.")
+            raise OptionError(
+                f"A conformal interval at level {level} needs more than {len(self._scores)} calibration labels."
+            )
         return self._scores[place - 1]
 
     def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
         """`with_aleatoric` unchecked. `scores`, the sorted |label − mean| / std of held-out labels, make intervals conformal."""
-        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores)
+        return Moments.trusted(
+            self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores
+        )
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
@@ -193,7 +206,9 @@ class Moments:
         """(n, *shape) draws from the Gaussian, with its correlations. Probabilities are drawn as logits."""
         if self._link is not None and self._link.logits is not None:
             dim = self._link.dim
-            return links.FUNCTIONS[self._link.kind](self._link.logits.sample(n), None if dim is None else dim + 1)
+            return links.FUNCTIONS[self._link.kind](
+                self._link.logits.sample(n), None if dim is None else dim + 1
+            )
         draws = self.mean + self._structure.draws(self._epistemic, n)
         if self._link is not None:
             return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
@@ -205,7 +220,9 @@ class Moments:
         if dim is None:
             return distributions.Normal(widened(self.mean), self.std.clamp_min(tiny))
         jitter = (self.var.movedim(dim, -1) * 1e-5 + tiny).diag_embed()
-        return distributions.MultivariateNormal(widened(self.mean).movedim(dim, -1), self.covariance(dim) + jitter)
+        return distributions.MultivariateNormal(
+            widened(self.mean).movedim(dim, -1), self.covariance(dim) + jitter
+        )
 
     def probs(self, dim: int | None = -1) -> Tensor:
         """Mean class probabilities along `dim`. With `dim=None`, each entry is a binary label of its own."""
@@ -244,14 +261,22 @@ class Moments:
         """The axis that a softmax runs along, or None where each entry is a binary label."""
         link = self._link
         if link is None:
-            return None if dim is None or not self.mean.ndim or self.shape[self._axis(dim)] == 1 else self._axis(dim)
+            return (
+                None
+                if dim is None or not self.mean.ndim or self.shape[self._axis(dim)] == 1
+                else self._axis(dim)
+            )
         if link.dim is not None and (dim is None or self._axis(dim) != link.dim):
-            raise OptionError(f"The model's softmax runs along axis {link.dim}, so pass dim={link.dim}, not {dim}.")
+            raise OptionError(
+                f"The model's softmax runs along axis {link.dim}, so pass dim={link.dim}, not {dim}."
+            )
         return link.dim
 
     def _logits(self) -> "Moments":
         if self._link is None or self._link.logits is None:
-            raise OptionError("The logits behind these probabilities were not kept. Have the model return its logits.")
+            raise OptionError(
+                "The logits behind these probabilities were not kept. Have the model return its logits."
+            )
         return self._link.logits
 
     @property
@@ -267,17 +292,32 @@ class Moments:
         shown = itertools.islice(itertools.product(*map(range, self.shape)), 12)
         rows = [(list(at), f"{self.mean[at]:.4g}", f"{self.var[at].sqrt():.4g}") for at in shown]
         more = [("…", "", "")] * (self.mean.numel() > len(rows))
-        return f"<p>Moments of shape {list(self.shape)}</p>" + Table(("index", "mean", "std"), rows + more).html()
+        return (
+            f"<p>Moments of shape {list(self.shape)}</p>"
+            + Table(("index", "mean", "std"), rows + more).html()
+        )
 
     def __len__(self) -> int:
         return len(self.mean)
 
     def __getitem__(self, index: Any) -> "Moments":
         mean, var = self.mean[index], self._epistemic[index]
-        plain = all(isinstance(i, int | slice | None) or i is ... for i in (index if isinstance(index, tuple) else [index]))
-        correlation = None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
+        plain = all(
+            isinstance(i, int | slice | None) or i is ...
+            for i in (index if isinstance(index, tuple) else [index])
+        )
+        correlation = (
+            None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
+        )
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
-        return Moments.trusted(mean, var, correlation, self._link and self._indexed_link(self._link, index), aleatoric, self._scores)
+        return Moments.trusted(
+            mean,
+            var,
+            correlation,
+            self._link and self._indexed_link(self._link, index),
+            aleatoric,
+            self._scores,
+        )
 
     def _indexed_link(self, link: Link, index: Any) -> Link:
         dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
@@ -303,7 +343,10 @@ class Moments:
         fields = {"mean": self.mean, "std": self.std}
         if self._aleatoric is not None:
             fields |= {"epistemic_var": self._epistemic, "aleatoric_var": self._aleatoric}
-        lines = (f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3)) for name, value in fields.items())
+        lines = (
+            f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3))
+            for name, value in fields.items()
+        )
         return "\n".join(["Moments(", *lines, ")"])
 
 
@@ -313,7 +356,11 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     if link is not None and link.logits is not None:
         link = replace(link, logits=concatenated([part._logits() for part in parts]))
     independent = all(part.is_independent for part in parts)
-    correlation = None if independent else joined([part._structure for part in parts], [part._epistemic for part in parts])
+    correlation = (
+        None
+        if independent
+        else joined([part._structure for part in parts], [part._epistemic for part in parts])
+    )
     mean, var = torch.cat([part.mean for part in parts]), torch.cat([part._epistemic for part in parts])
     aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
     return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
@@ -321,16 +368,24 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
 
 def _require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:
     sizes = zip(reversed(tensor.shape), reversed(mean.shape), strict=False)
-    fits = tensor.shape == mean.shape if exact else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
+    fits = (
+        tensor.shape == mean.shape
+        if exact
+        else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
+    )
     if not fits:
-        raise OptionError(f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}.")
+        raise OptionError(
+            f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}."
+        )
 
 
 def _variance(name: str, var: Any, mean: Tensor) -> Tensor:
     tensor = torch.as_tensor(var, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
     _require_fit(name, tensor, mean)
     if not torch.compiler.is_compiling() and not bool((tensor >= 0).all()):
-        raise OptionError(f"{name} has a negative or NaN entry. Pass a variance: the square of the standard deviation.")
+        raise OptionError(
+            f"{name} has a negative or NaN entry. Pass a variance: the square of the standard deviation."
+        )
     return tensor.expand(mean.shape)
 
 
@@ -353,7 +408,12 @@ def _unflatten(children: Any, context: Any) -> Moments:
     parts = dict(zip(names, children, strict=True))
     linked = None if link is None else Link(link[0], link[1], parts.get("logits"))
     return Moments.trusted(
-        parts["mean"], parts["var"], parts.get("correlation"), linked, parts.get("aleatoric_var"), parts.get("scores")
+        parts["mean"],
+        parts["var"],
+        parts.get("correlation"),
+        linked,
+        parts.get("aleatoric_var"),
+        parts.get("scores"),
     )
 
 

@@ -61,9 +61,15 @@ class Runner:
         values = once(*inputs)
         if pieces == 1:
             return each(*values)
-        chunks = [[x] * pieces if axis is None else x.tensor_split(pieces, axis) for x, axis in zip(values, parts.inputs, strict=True)]
+        chunks = [
+            [x] * pieces if axis is None else x.tensor_split(pieces, axis)
+            for x, axis in zip(values, parts.inputs, strict=True)
+        ]
         results = zip(*(each(*chunk) for chunk in zip(*chunks, strict=True)), strict=True)
-        return [found[0] if axis is None else torch.cat(found, axis) for found, axis in zip(results, parts.outputs, strict=True)]
+        return [
+            found[0] if axis is None else torch.cat(found, axis)
+            for found, axis in zip(results, parts.outputs, strict=True)
+        ]
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:
@@ -73,7 +79,8 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
     varying = {
         place: axes
         for place, x in enumerate(examples)
-        if isinstance(x, Tensor) and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
+        if isinstance(x, Tensor)
+        and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
     }
     compiled = torch.compile(private.forward_of(module), fullgraph=True)
     seen: set[Any] = set()
@@ -82,7 +89,9 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
         values = list(inputs)
         for place in varying:
             # A tensor of our own, as the mark would otherwise stay on the caller's.
-            values[place] = values[place].detach() if not values[place].requires_grad else values[place].clone()
+            values[place] = (
+                values[place].detach() if not values[place].requires_grad else values[place].clone()
+            )
             private.maybe_mark_dynamic(values[place], varying[place])
         if (key := (torch.is_grad_enabled(), *(values[place].shape for place in varying))) in seen:
             return compiled(*values)

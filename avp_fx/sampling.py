@@ -50,11 +50,15 @@ class _Running:
         shift = self.first / self.count
         var = ((self.second - shift * self.first) / freedom).clamp_min(0).masked_fill(shift.isinf(), 0)
         kept = Correlation(torch.cat(self.kept).sub_(shift).nan_to_num_(0), kind="samples")
-        return Moments.trusted((self.centre + shift).to(self.dtype), var, kept, ending and Link(ending.kind, ending.dim))
+        return Moments.trusted(
+            (self.centre + shift).to(self.dtype), var, kept, ending and Link(ending.kind, ending.dim)
+        )
 
 
 class _Sampler:
-    def __init__(self, captured: Captured, samples: int, stratified: bool, compiles: bool, shows: bool) -> None:
+    def __init__(
+        self, captured: Captured, samples: int, stratified: bool, compiles: bool, shows: bool
+    ) -> None:
         self._captured, self._samples, self._stratified, self._shows = captured, samples, stratified, shows
         self._graph = for_sampling(captured.module)
         self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
@@ -70,13 +74,18 @@ class _Sampler:
 
     def for_shapes(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
         symbols = self._captured.symbols(tensors)
-        masks = [[private.evaluate(private.expression(n), symbols) for n in shape] for shape in self._graph.masks]
+        masks = [
+            [private.evaluate(private.expression(n), symbols) for n in shape] for shape in self._graph.masks
+        ]
         at_once = max(1, chunk_bytes(self._device) // max(1, self._footprint.at(symbols)[1]))
         return lambda inputs: self._sampled(inputs, masks, -(-self._samples // at_once))
 
     def _chunk(self, numbers: Tensor, table: Tensor | None, keys: Sequence[Any], fixed: Sequence[Any]) -> Any:
         def sample(number: Tensor) -> Any:
-            uniforms = [torch.rand(key, device=number.device) if table is None else table[key + number] for key in keys]
+            uniforms = [
+                torch.rand(key, device=number.device) if table is None else table[key + number]
+                for key in keys
+            ]
             return self._each(*uniforms, *fixed)
 
         return torch.func.vmap(sample, randomness="different")(numbers)
@@ -90,7 +99,9 @@ class _Sampler:
             with private.any_batch_size():
                 results = self._draw(numbers, table, keys, fixed)
             pairs = zip(results, self._graph.random, strict=True)
-            totals = totals or [_Running(x[0], self._samples) if random else x[0].clone() for x, random in pairs]
+            totals = totals or [
+                _Running(x[0], self._samples) if random else x[0].clone() for x, random in pairs
+            ]
             for total, result in zip(totals, results, strict=True):
                 if isinstance(total, _Running):
                     total.add(result)
@@ -102,7 +113,9 @@ class _Sampler:
         )
 
 
-def _strata(samples: int, masks: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+def _strata(
+    samples: int, masks: Sequence[Sequence[int]], device: torch.device
+) -> tuple[Tensor, list[Tensor]]:
     """A Latin hypercube too large to store: entry e of a mask takes `table[key[e] + t]` in sample t.
 
     The table holds many random orders of the strata, each twice over, and a key starts anywhere in one.

@@ -73,7 +73,11 @@ class Specializing(nn.Module):
     cache: _Cache
 
     def __init__(
-        self, model: nn.Module, compile: bool | None, select: Callable[[Any], Any] | None, rates: Mapping[str, float] | None
+        self,
+        model: nn.Module,
+        compile: bool | None,
+        select: Callable[[Any], Any] | None,
+        rates: Mapping[str, float] | None,
     ) -> None:
         super().__init__()
         require_module(model)
@@ -188,7 +192,11 @@ class Specializing(nn.Module):
             return axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
 
         return [
-            {axis for axis, size in enumerate(x.shape) if is_length(x, axis) or any(s[place][axis] != size for s in seen)}
+            {
+                axis
+                for axis, size in enumerate(x.shape)
+                if is_length(x, axis) or any(s[place][axis] != size for s in seen)
+            }
             for place, x in enumerate(call.tensors)
         ]
 

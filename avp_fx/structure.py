@@ -80,7 +80,9 @@ def _make_container(cls: type, role: str) -> None:
         torch.export.register_dataclass(cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}")
     elif issubclass(cls, dict | UserDict):
         pytree.register_pytree_node(
-            cls, lambda d: (list(d.values()), tuple(d)), lambda values, keys: cls(dict(zip(keys, values, strict=True)))
+            cls,
+            lambda d: (list(d.values()), tuple(d)),
+            lambda values, keys: cls(dict(zip(keys, values, strict=True))),
         )
     else:
         raise CaptureError(

@@ -19,7 +19,11 @@ class Table:
 
     def html(self) -> str:
         def line(row: Sequence[Any], tag: str) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align: left">{escape(str(cell))}</{tag}>' for cell in row) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align: left">{escape(str(cell))}</{tag}>' for cell in row)
+                + "</tr>"
+            )
 
         return f"<table>{line(self.header, 'th')}{''.join(line(row, 'td') for row in self.rows)}</table>"
 
@@ -32,4 +36,6 @@ class Printable:
         return "\n".join(map(str, self.blocks()))
 
     def _repr_html_(self) -> str:
-        return "".join(block.html() if isinstance(block, Table) else f"<p>{escape(block)}</p>" for block in self.blocks())
+        return "".join(
+            block.html() if isinstance(block, Table) else f"<p>{escape(block)}</p>" for block in self.blocks()
+        )

@@ -94,7 +94,9 @@ def require_module(model: Any) -> None:
     for name, module in model.named_modules():
         where = f"The submodule {name!r}" if name else "The model"
         if isinstance(module, torch.jit.ScriptModule):
-            raise CaptureError(f"{where} is TorchScript, which hides its dropout. Pass the original Python module.")
+            raise CaptureError(
+                f"{where} is TorchScript, which hides its dropout. Pass the original Python module."
+            )
         if ".quantized" in type(module).__module__:
             raise CaptureError(f"{where} is quantised, and has no derivative. Pass the floating-point model.")
 

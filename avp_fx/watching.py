@@ -27,12 +27,21 @@ class Watch:
         settings = [entry for entry in attributes if _is_setting(entry[2])]
         self._tables, self._names, self._values = ([entry[part] for entry in settings] for part in range(3))
         self._readable = [
-            (m, [name for name, value in vars(m).items() if isinstance(value, bool | int | float | str) and name != "training"])
+            (
+                m,
+                [
+                    name
+                    for name, value in vars(m).items()
+                    if isinstance(value, bool | int | float | str) and name != "training"
+                ],
+            )
             for m in modules
         ]
         baked = {id(constant) for constant in constants}
         self._constants = [entry for entry in attributes if id(entry[2]) in baked]
-        self._containers: list[Any] = [table for m in modules for table in (private.tables(m)[2], *private.hooks(m))]
+        self._containers: list[Any] = [
+            table for m in modules for table in (private.tables(m)[2], *private.hooks(m))
+        ]
         self._containers += [value for _, _, value in attributes if _is_plain_container(value)]
         self._contents = [container.copy() for container in self._containers]
         slots = [(table, name) for m in modules for table in private.tables(m)[:2] for name in table]
@@ -65,7 +74,9 @@ class Watch:
 def _is_setting(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
-    return (isinstance(value, PLAIN) and value == value) or (callable(value) and not isinstance(value, Tensor))
+    return (isinstance(value, PLAIN) and value == value) or (
+        callable(value) and not isinstance(value, Tensor)
+    )
 
 
 def _is_plain_container(value: Any) -> bool:
@@ -75,4 +86,6 @@ def _is_plain_container(value: Any) -> bool:
 
 def _holds_settings(value: Any) -> bool:
     """A configuration object, as opposed to a module, a tensor or a function."""
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Tensor, dict, *PLAIN))
+    return (
+        hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Tensor, dict, *PLAIN))
+    )

@@ -25,7 +25,9 @@ def peak_bytes(run):
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         run()
-    events = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]")
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
     return int(torch.tensor([0, *(size for _, size in events)]).cumsum(0).max())
 
 
@@ -50,7 +52,10 @@ def sampled_moments(draw, total, at_once):
         centre = samples.mean(0) if centre is None else centre
         apart = samples - centre
         square = apart.square()
-        sums = [s + term.sum(0).double() / total for s, term in zip(sums, (apart, square, square * apart, square.square()), strict=True)]
+        sums = [
+            s + term.sum(0).double() / total
+            for s, term in zip(sums, (apart, square, square * apart, square.square()), strict=True)
+        ]
     a, b, c, d = sums
     return centre + a, (b - a * a) * total / (total - 1), d - 4 * a * c + 6 * a * a * b - 3 * a**4
 

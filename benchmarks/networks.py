@@ -6,12 +6,18 @@ from torch import nn
 
 
 def mlp(inputs, width, depth, outputs, p):
-    layers = [m for size in [inputs] + [width] * (depth - 1) for m in (nn.Linear(size, width), nn.ReLU(), nn.Dropout(p))]
+    layers = [
+        m
+        for size in [inputs] + [width] * (depth - 1)
+        for m in (nn.Linear(size, width), nn.ReLU(), nn.Dropout(p))
+    ]
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
 def stage(inputs, outputs):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
 
 
 def cnn(size, rates=(0.1, 0.2, 0.4)):
@@ -48,7 +54,9 @@ class Gated(nn.Module):
     def __init__(self, width=128):
         super().__init__()
         self.embed, self.head, self.drop = nn.Linear(64, width), nn.Linear(width, 10), nn.Dropout(0.15)
-        self.up = nn.ModuleList(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width)) for _ in range(3))
+        self.up = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width)) for _ in range(3)
+        )
         self.down = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(3))
 
     def forward(self, x):
@@ -64,7 +72,11 @@ class UNet(nn.Module):
         super().__init__()
         self.down = nn.ModuleList(stage(*widths) for widths in ((3, 16), (16, 32), (32, 48)))
         self.up = nn.ModuleList(stage(*widths) for widths in ((80, 24), (40, 16)))
-        self.central, self.last, self.head = nn.Dropout(central), nn.Dropout(last), nn.Conv2d(16, outputs, 3, padding=1)
+        self.central, self.last, self.head = (
+            nn.Dropout(central),
+            nn.Dropout(last),
+            nn.Conv2d(16, outputs, 3, padding=1),
+        )
 
     def forward(self, x):
         skips = [self.down[0](x)]

@@ -13,12 +13,16 @@ def render(count, height=64, width=96, seed=0):
     def uniform(low, high, *shape):
         return low + (high - low) * torch.rand(count, *shape, generator=generator)
 
-    up, right = torch.meshgrid(torch.linspace(0.3, -0.6, height), torch.linspace(-0.7, 0.7, width), indexing="ij")
+    up, right = torch.meshgrid(
+        torch.linspace(0.3, -0.6, height), torch.linspace(-0.7, 0.7, width), indexing="ij"
+    )
     rays = F.normalize(torch.stack([right, up, torch.ones_like(up)]), dim=0)
     depth = (uniform(1, 2, 1, 1) / (-rays[1]).clamp_min(1e-3)).clamp_max(30)
     floor, ground = depth < 30, -depth[:, -1, :1] * -rays[1, -1, 0]
     squares = ((depth * rays[0]).floor() + (depth * rays[2]).floor()) % 2
-    image = torch.where(floor[:, None], (0.35 + 0.2 * squares)[:, None] * uniform(0.7, 1.3, 3, 1, 1), uniform(0.5, 1, 3, 1, 1))
+    image = torch.where(
+        floor[:, None], (0.35 + 0.2 * squares)[:, None] * uniform(0.7, 1.3, 3, 1, 1), uniform(0.5, 1, 3, 1, 1)
+    )
     labels = floor.long()
     for _ in range(6):
         radius, kind = uniform(0.3, 1, 1), uniform(0, 3).long()

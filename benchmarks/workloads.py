@@ -19,14 +19,19 @@ def on_digits(name, build, shape, steps=600):
 
 
 def regression():
-    features, target = (torch.tensor(part, dtype=torch.float32) for part in datasets.make_friedman1(4256, noise=0.5, random_state=0))
+    features, target = (
+        torch.tensor(part, dtype=torch.float32)
+        for part in datasets.make_friedman1(4256, noise=0.5, random_state=0)
+    )
     x, y = (features - 0.5) * 3.5, (target[:, None] - 14) / 5
     return trained("mlp", networks.mlp(10, 200, 3, 1, 0.1), x[256:], y[256:], F.mse_loss, 1500), (x[:256],)
 
 
 def segmentation(name, **rates):
     x, y, _ = scenes.render(402)
-    return trained(name, networks.UNet(scenes.CLASSES, **rates), x[2:], y[2:], F.cross_entropy, 300, batch=8, rate=1e-2), (x[:2],)
+    return trained(
+        name, networks.UNet(scenes.CLASSES, **rates), x[2:], y[2:], F.cross_entropy, 300, batch=8, rate=1e-2
+    ), (x[:2],)
 
 
 def from_hub(auto, name, count):
@@ -36,7 +41,10 @@ def from_hub(auto, name, count):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = tokenizer(list(dict.fromkeys(sentences))[:count], padding=True, return_tensors="pt")
-    return Logits(getattr(transformers, auto).from_pretrained(name)).eval(), (batch.input_ids, batch.attention_mask)
+    return Logits(getattr(transformers, auto).from_pretrained(name)).eval(), (
+        batch.input_ids,
+        batch.attention_mask,
+    )
 
 
 class Logits(torch.nn.Module):
@@ -58,7 +66,12 @@ LOCAL = {
     "unet_head": partial(segmentation, "unet_head", central=0.0, last=0.3),
 }
 HUB = {
-    "sentiment": partial(from_hub, "AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 8),
+    "sentiment": partial(
+        from_hub,
+        "AutoModelForSequenceClassification",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        8,
+    ),
     "ner": partial(from_hub, "AutoModelForTokenClassification", "dslim/bert-base-NER", 4),
     "gpt2": partial(from_hub, "AutoModelForCausalLM", "distilbert/distilgpt2", 2),
 }

@@ -54,10 +54,17 @@ def _batch_symbol(analysis: Analysis) -> sympy.Symbol | None:
     if any(sum(size.has(batch) for parts in layout.parts for size in parts) != 1 for layout in facts.layouts):
         return None
     for node in (*analysis.prefix.nodes, *(output.node for output in analysis.outputs)):
-        if not isinstance(value(node), Tensor) or [n for n in _sizes(value(node)) if n.has(batch)] not in ([], [batch]):
+        if not isinstance(value(node), Tensor) or [n for n in _sizes(value(node)) if n.has(batch)] not in (
+            [],
+            [batch],
+        ):
             return None
     numbers = (value(x) for n in facts.nodes if n.target not in _TAKE_SHAPES for x in n.all_input_nodes)
-    return None if any(isinstance(n, torch.SymInt) and private.expression(n).has(batch) for n in numbers) else batch
+    return (
+        None
+        if any(isinstance(n, torch.SymInt) and private.expression(n).has(batch) for n in numbers)
+        else batch
+    )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,9 @@ class Call:
 
     def arguments(self, tensors: Sequence[Tensor], draw: Callable[[Tensor, Tensor], Tensor]) -> Any:
         queue = iter(tensors)
-        return self.template.filled(draw(next(queue), next(queue)) if two else next(queue) for two in self.uncertain)
+        return self.template.filled(
+            draw(next(queue), next(queue)) if two else next(queue) for two in self.uncertain
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,11 @@ class Captured:
 
     def symbols(self, tensors: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
         """The value of each symbolic size, in a call with these inputs."""
-        pairs = (pair for example, x in zip(self.inputs, tensors, strict=True) for pair in zip(example.shape, x.shape, strict=True))
+        pairs = (
+            pair
+            for example, x in zip(self.inputs, tensors, strict=True)
+            for pair in zip(example.shape, x.shape, strict=True)
+        )
         return {symbol: size for traced, size in pairs if (symbol := private.expression(traced)).is_symbol}
 
 
@@ -108,10 +114,15 @@ def capture(
 
     flat = _Flat(clone, run)
     examples = tuple(_example(tensor) for tensor in call.tensors)
-    shapes = [{axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided} for x, axes in zip(examples, varying, strict=True)]
+    shapes = [
+        {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
+        for x, axes in zip(examples, varying, strict=True)
+    ]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
-            program = torch.export.export(flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False)
+            program = torch.export.export(
+                flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False
+            )
             rules = sites.Rates(rates)
             sites.expose_dropout(program.graph_module, rules)
             program = program.run_decompositions({})
@@ -146,7 +157,9 @@ def capture(
 
 def _example(tensor: Tensor) -> Tensor:
     # A copy, because export merges inputs that are one tensor.
-    return tensor.detach().clone(memory_format=torch.contiguous_format if tensor.layout == torch.strided else None)
+    return tensor.detach().clone(
+        memory_format=torch.contiguous_format if tensor.layout == torch.strided else None
+    )
 
 
 def _perturbed(mean: Tensor, var: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ def work(node: fx.Node) -> int:
     if family in _CONVOLUTIONS | _TRANSPOSED:
         x, kernel = value(node.args[:2])
         transposed = family in _TRANSPOSED or (family == aten.convolution and node.args[6])
-        return (entries(x) if transposed else size) * entries(kernel) // hint(kernel.shape[0]) + size * _PER_ENTRY
+        return (entries(x) if transposed else size) * entries(kernel) // hint(
+            kernel.shape[0]
+        ) + size * _PER_ENTRY
     if family in _PRODUCTS:
         return size * (hint(value(node.args[family == aten.addmm]).shape[-1]) + _PER_ENTRY)
     return size * _PER_ENTRY
@@ -68,7 +70,9 @@ class Footprint:
 
         @cache
         def evaluated(size: sympy.Expr) -> int:
-            return int(size.xreplace({symbol: sympy.Integer(symbols.get(symbol, 1)) for symbol in size.free_symbols}))
+            return int(
+                size.xreplace({symbol: sympy.Integer(symbols.get(symbol, 1)) for symbol in size.free_symbols})
+            )
 
         alive = peak = largest = 0
         for made, freed in self._events:
@@ -79,9 +83,14 @@ class Footprint:
 
 
 def _fixed_bytes(node: fx.Node, tensor: Tensor) -> int:
-    return math.prod(size for size in tensor.shape if isinstance(size, int)) * (node.meta.get("dtype") or tensor.dtype).itemsize
+    return (
+        math.prod(size for size in tensor.shape if isinstance(size, int))
+        * (node.meta.get("dtype") or tensor.dtype).itemsize
+    )
 
 
 def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
     """As a number times a symbolic factor, of which a graph has few."""
-    return _fixed_bytes(node, tensor), sympy.Mul(*(expression(size) for size in tensor.shape if not isinstance(size, int)))
+    return _fixed_bytes(node, tensor), sympy.Mul(
+        *(expression(size) for size in tensor.shape if not isinstance(size, int))
+    )

@@ -53,7 +53,9 @@ class Layout:
         axes = [axis - len(self.parts) for axis, parts in enumerate(self.parts) for _ in parts]
         sizes = [size for parts in self.parts for size in parts]
         skipped = set(without)
-        return math.prod((n for i, n in enumerate(sizes) if i not in self.positions and axes[i] not in skipped), start=_ONE)
+        return math.prod(
+            (n for i, n in enumerate(sizes) if i not in self.positions and axes[i] not in skipped), start=_ONE
+        )
 
     @property
     def row_axes(self) -> set[int]:
@@ -96,7 +98,9 @@ class Dependence:
 
     def _is_independent(self, number: int, axis: int) -> bool:
         """Whether entries at different places along `axis` are independent."""
-        return self.shapes[number][axis] == 1 or self._followed({number: self._whole(number, axis)}) is not None
+        return (
+            self.shapes[number][axis] == 1 or self._followed({number: self._whole(number, axis)}) is not None
+        )
 
     def independent_axes(self, number: int) -> tuple[int, ...]:
         ndim = len(self.shapes[number])
@@ -131,7 +135,10 @@ class Dependence:
             return []
         choices = {tuple(axis if axis in axes else axes[pick] for axes in matches) for pick in (0, -1)}
         return [
-            {n: self._whole(n, a - len(self.shapes[n])) for n, a in zip(self.outputs, (axis, *choice), strict=True)}
+            {
+                n: self._whole(n, a - len(self.shapes[n]))
+                for n, a in zip(self.outputs, (axis, *choice), strict=True)
+            }
             for choice in sorted(choices)
         ]
 

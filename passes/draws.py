@@ -28,7 +28,10 @@ def _unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tenso
 
 # vmap has no rule for these.
 _FOR_VMAP: dict[Any, Any] = {
-    **{op: DECOMPOSITIONS[op] for op in (*RECURRENT, ATTENTION, aten._native_batch_norm_legit_no_training.default)},
+    **{
+        op: DECOMPOSITIONS[op]
+        for op in (*RECURRENT, ATTENTION, aten._native_batch_norm_legit_no_training.default)
+    },
     **dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _unpooled),
 }
 

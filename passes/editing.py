@@ -29,7 +29,10 @@ def value(argument: Any) -> Any:
 
 def reads_values(node: fx.Node) -> bool:
     """False for an operator such as `zeros_like`, which looks only at its argument's shape."""
-    return getattr(node.target, "overloadpacket", None) not in _SHAPE_ONLY and node.target not in (GAUSSIAN, UNIFORM)
+    return getattr(node.target, "overloadpacket", None) not in _SHAPE_ONLY and node.target not in (
+        GAUSSIAN,
+        UNIFORM,
+    )
 
 
 def draws(node: fx.Node) -> bool:
@@ -100,7 +103,9 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
 
     def on_values(*values: Any) -> Any:
         known = dict(zip(inputs, values, strict=False))
-        args, kwargs = pytree.tree_unflatten([known[x] if isinstance(x, fx.Node) else x for x in leaves], spec)
+        args, kwargs = pytree.tree_unflatten(
+            [known[x] if isinstance(x, fx.Node) else x for x in leaves], spec
+        )
         result = function(*args, **kwargs)
         declined.append(result is NotImplemented)
         return None if declined[0] else result
@@ -116,7 +121,11 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
             if node.op in ("placeholder", "output"):
                 continue
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {"val": node.meta.get("val"), "lineage": origin.meta.get("lineage", ()), **provenance(origin)}
+            copy.meta = {
+                "val": node.meta.get("val"),
+                "lineage": origin.meta.get("lineage", ()),
+                **provenance(origin),
+            }
             if node.op == "get_attr":
                 copy.target = copy.name
                 setattr(graph.owning_module, copy.name, getattr(traced, str(node.target)))

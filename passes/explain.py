@@ -47,9 +47,13 @@ class Plan(Printable):
 
     def blocks(self) -> Sequence[str | Table]:
         verdict = "exact" if self.exact else "approximate"
-        sites = [(s.name, s.kind, "" if s.rate is None else f"{s.rate:.3g}", list(s.shape), s.source) for s in self.sites]
+        sites = [
+            (s.name, s.kind, "" if s.rate is None else f"{s.rate:.3g}", list(s.shape), s.source)
+            for s in self.sites
+        ]
         nodes = [
-            (n.module, n.operator, list(n.shape), n.form, "exact" if n.exact else "approximate", n.reason) for n in self.nodes
+            (n.module, n.operator, list(n.shape), n.form, "exact" if n.exact else "approximate", n.reason)
+            for n in self.nodes
         ]
         return [
             f"avp_fx plan: {verdict}, at the arithmetic of about {self.cost:.1f} forward passes",
@@ -64,19 +68,29 @@ def explain(analysis: Analysis, cost: float, rejected: Mapping[str, str], narrow
     exact = exactness(analysis)
     forms = _forms(analysis)
     nodes = [
-        NodePlan(module_path(node), origin_name(node), _shape(node), *forms[n], exact[n]) for n, node in enumerate(facts.nodes)
+        NodePlan(module_path(node), origin_name(node), _shape(node), *forms[n], exact[n])
+        for n, node in enumerate(facts.nodes)
     ]
     sites = [_site(node) for node, step in zip(facts.nodes, facts.steps, strict=True) if step.kind == "noise"]
-    notes = [f"{name} stays in eval mode, because in train mode {reason}." for name, reason in rejected.items()]
+    notes = [
+        f"{name} stays in eval mode, because in train mode {reason}." for name, reason in rejected.items()
+    ]
     given = schedule.conditioning
     if given.kind == "quadrature":
-        notes.append(f"The noise is held at {given.count} points along the direction that moves the output most.")
+        notes.append(
+            f"The noise is held at {given.count} points along the direction that moves the output most."
+        )
     elif given.kind == "masks":
-        notes.append(f"The {given.count} likeliest patterns of a few masks are propagated apart, each with its probability.")
+        notes.append(
+            f"The {given.count} likeliest patterns of a few masks are propagated apart, each with its probability."
+        )
     if narrowed:
         notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")
     endings = [output.ending for output in analysis.outputs if output.ending and output.ending.detached]
-    notes += [f"The final {kind} is integrated over its logits' Gaussian." for kind in dict.fromkeys(e.kind for e in endings)]
+    notes += [
+        f"The final {kind} is integrated over its logits' Gaussian."
+        for kind in dict.fromkeys(e.kind for e in endings)
+    ]
     whole = not endings and all(exact[facts.number[o.node]] for o in analysis.outputs if is_random(o.node))
     return Plan(tuple(sites), tuple(nodes), whole, cost, tuple(notes))
 
@@ -94,7 +108,9 @@ def _site(node: fx.Node) -> NoiseSite:
             rate = round(1 - keep.args[1], 12)  # type: ignore[operator]
     else:
         kind = "Gaussian" if node.target == GAUSSIAN else "uniform"
-    return NoiseSite(site_name(node), kind, rate, _shape(node), source_line(node.meta.get("stack_trace") or ""))
+    return NoiseSite(
+        site_name(node), kind, rate, _shape(node), source_line(node.meta.get("stack_trace") or "")
+    )
 
 
 def _is_number(node: fx.Node) -> bool:
@@ -111,7 +127,11 @@ def _inherited(analysis: Analysis) -> list[set[str]]:
             kinds = {"exact"}
         found.append(kinds if how.columns or not kinds else {"diagonal"})
         held = any(analysis.schedule.treatments[x].defers for x in facts.operands[n])
-        adds = held or step.kind == "nonlinear" or (step.kind == "noise" and (bool(facts.operands[n]) or not how.separate))
+        adds = (
+            held
+            or step.kind == "nonlinear"
+            or (step.kind == "noise" and (bool(facts.operands[n]) or not how.separate))
+        )
         own = {how.fresh} if adds and not how.defers else set()
         after.append(found[n] | own | ({how.noise} if how.separate else set()))
     return found
@@ -127,7 +147,13 @@ def exactness(analysis: Analysis) -> list[bool]:
         known = all(carried[x] for x in operands)
         if step.kind == "nonlinear":
             apart = all(len(facts.independent_axes(x)) == len(facts.shapes[x]) for x in operands)
-            sound = known and step.bilinear and apart and not schedule.related[n] and analysis.options.method == "moments"
+            sound = (
+                known
+                and step.bilinear
+                and apart
+                and not schedule.related[n]
+                and analysis.options.method == "moments"
+            )
             spreads = len(facts.independent_axes(n)) < len(facts.shapes[n])
             modelled.append(sound and not spreads)
             carried.append(sound)
@@ -149,12 +175,19 @@ def _forms(analysis: Analysis) -> list[tuple[str, str]]:
         readout = schedule.readouts.get(n)
         if n in schedule.anchors:
             count = facts.layouts[n].block()
-            form, reason = "full", f"a row has {count} entries here, so as many transposed sweeps give its covariance"
+            form, reason = (
+                "full",
+                f"a row has {count} entries here, so as many transposed sweeps give its covariance",
+            )
         elif readout is not None and readout.form == "matrix":
             form, reason = "diagonal", "its input is independent; W D Wᵀ is worked out on request"
         elif "sketch" in kinds:
             form = f"low-rank {schedule.rank}"
-            reason = "the sketch corrects the diagonal's scale" if how.rescales else "a later step sums correlated entries"
+            reason = (
+                "the sketch corrects the diagonal's scale"
+                if how.rescales
+                else "a later step sums correlated entries"
+            )
         elif "exact" in kinds:
             form = "full" if "diagonal" not in inherited[n] else "low-rank"
             reason = "each source has columns of its own"

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import draws, is_random, provenance, random_nodes, random_operands, tidy, value_users
+from avp_fx.passes.editing import (
+    draws,
+    is_random,
+    provenance,
+    random_nodes,
+    random_operands,
+    tidy,
+    value_users,
+)
 from avp_fx.rules.activations import ONE_SIGNED, SMOOTH, has_edge
 from avp_fx.rules.pointwise import curve, line
 from avp_fx.rules.registry import RULES, is_pointwise
@@ -22,12 +30,19 @@ _JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.remaind
 
 def is_elementwise(node: fx.Node) -> bool:
     result = node.meta.get("val")
-    return is_pointwise(node.target) and isinstance(result, Tensor) and not draws(node) and _family(node) not in _JUMPS
+    return (
+        is_pointwise(node.target)
+        and isinstance(result, Tensor)
+        and not draws(node)
+        and _family(node) not in _JUMPS
+    )
 
 
 def is_affine(node: fx.Node) -> bool:
     """In its random operands."""
-    if not node.meta["val"].is_floating_point() or not all(x.meta["val"].is_floating_point() for x in random_operands(node)):
+    if not node.meta["val"].is_floating_point() or not all(
+        x.meta["val"].is_floating_point() for x in random_operands(node)
+    ):
         return False
     if _family(node) == aten.mul:
         return len(random_operands(node)) == 1
@@ -41,10 +56,14 @@ def _family(node: fx.Node) -> Any:
 def fuse(graph: fx.Graph) -> None:
     roots = _roots(graph)
     order = {node: place for place, node in enumerate(graph.nodes)}
-    for end in [node for node in roots if any(roots.get(user) is not roots[node] for user in value_users(node))]:
+    for end in [
+        node for node in roots if any(roots.get(user) is not roots[node] for user in value_users(node))
+    ]:
         members, waiting = {end}, [end]
         while waiting:
-            found = {x for x in random_operands(waiting.pop()) if x in roots and roots[x] is roots[end]} - members
+            found = {
+                x for x in random_operands(waiting.pop()) if x in roots and roots[x] is roots[end]
+            } - members
             members |= found
             waiting += found
         _fuse(sorted(members, key=order.__getitem__))
@@ -92,8 +111,10 @@ def _fuse(members: list[fx.Node]) -> None:
     # Affine steps at either end are exact on their own, and may leave an operator with a closed form.
     while members and is_plain(members[-1]):
         members.pop()
-    while len(members) > 1 and is_plain(members[0]) and all(
-        random_operands(members[0])[0] not in random_operands(node) for node in members[1:]
+    while (
+        len(members) > 1
+        and is_plain(members[0])
+        and all(random_operands(members[0])[0] not in random_operands(node) for node in members[1:])
     ):
         members.pop(0)
     if not members or not members[-1].meta["val"].is_floating_point():
@@ -142,5 +163,7 @@ class _Chain:
         for node, op, args, kwargs in self._calls:
             if kwargs.get("dtype") in (torch.float16, torch.bfloat16):
                 kwargs = {**kwargs, "dtype": values[0].dtype}
-            known[node] = op(*fx.node.map_arg(args, known.__getitem__), **fx.node.map_arg(kwargs, known.__getitem__))  # type: ignore[operator]
+            known[node] = op(
+                *fx.node.map_arg(args, known.__getitem__), **fx.node.map_arg(kwargs, known.__getitem__)
+            )  # type: ignore[operator]
         return known[self._calls[-1][0]]

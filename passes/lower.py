@@ -14,7 +14,12 @@ from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution}
-_STRIDED = {aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype, aten.view_as_complex.default}
+_STRIDED = {
+    aten.as_strided.default,
+    aten.as_strided_scatter.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+}
 
 
 def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
@@ -46,7 +51,10 @@ def free_layouts(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
-        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in (
+            None,
+            torch.preserve_format,
+        ):
             node.target = aten.contiguous.default
 
 
@@ -80,7 +88,9 @@ def _transposed_convolution(
         pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, False, zeros, groups)
         pulled = pulled[(..., *(slice(n) for n in x.shape[2:]))] if any(extra) else pulled
     elif set(stride) == {1} and min(margins) >= 0:
-        mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+        mirrored = (
+            weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+        )
         pulled = aten.convolution(cotangent, mirrored, None, stride, margins, dilation, False, zeros, groups)
     else:
         sizes = zip(x.shape[2:], cotangent.shape[2:], stride, padding, reach, strict=True)
@@ -89,7 +99,9 @@ def _transposed_convolution(
     return pulled, None, None
 
 
-def _separable(cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]) -> Tensor:
+def _separable(
+    cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]
+) -> Tensor:
     """The transpose of an operator that treats each axis of space alike: a matrix for each, read off the operator.
 
     PyTorch's own derivatives of these take no symbolic sizes, or have no ONNX form.
@@ -106,14 +118,20 @@ def _separable(cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor,
     return cotangent
 
 
-def _transposed_resampling(op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any) -> Tensor:
+def _transposed_resampling(
+    op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any
+) -> Tensor:
     corners = [setting for setting in settings if isinstance(setting, bool)]
     scales = [*settings[len(corners) :], *[None] * len(size)]
-    return _separable(cotangent, original[2:], lambda x, only: op(x, only(size, 1), *corners, *only(scales, None)))
+    return _separable(
+        cotangent, original[2:], lambda x, only: op(x, only(size, 1), *corners, *only(scales, None))
+    )
 
 
 def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
-    kernel, stride, padding = (per_axis(sizes, space) for sizes in (window[0], window[1] or window[0], window[2]))
+    kernel, stride, padding = (
+        per_axis(sizes, space) for sizes in (window[0], window[1] or window[0], window[2])
+    )
     *flags, divisor = window[3:]
 
     def along(identity: Tensor, only: Any) -> Tensor:
@@ -123,7 +141,9 @@ def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *wind
 
 
 def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor) -> Tensor:
-    return _separable(cotangent, x.shape[-space:], lambda identity, only: op(identity, only(cotangent.shape[-space:], 1)))
+    return _separable(
+        cotangent, x.shape[-space:], lambda identity, only: op(identity, only(cotangent.shape[-space:], 1))
+    )
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {
@@ -136,4 +156,6 @@ _FAMILIES = [
     *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),
 ]
 for _name, _lowering, _space in _FAMILIES:
-    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(_lowering, getattr(aten, _name).default, *_space)
+    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(
+        _lowering, getattr(aten, _name).default, *_space
+    )

@@ -15,7 +15,13 @@ _NAMES = (
     "upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
 _NARROWABLE = {getattr(aten, name) for name in _NAMES.split()}
-_VIEWS = {aten.expand.default, aten.t.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default}
+_VIEWS = {
+    aten.expand.default,
+    aten.t.default,
+    aten.transpose.int,
+    aten.permute.default,
+    aten.unsqueeze.default,
+}
 
 
 def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
@@ -39,7 +45,9 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
         if node.target in _VIEWS and (node.target == aten.expand.default or dtype is not None):
             # Casting a broadcast would write out every copy; and a weight's transposes can share one cast.
             return copied(node, dtype)
-        cast = graph.call_function(aten._to_copy.default, (forms[node, stored[node]],), {"dtype": dtype or torch.float32})
+        cast = graph.call_function(
+            aten._to_copy.default, (forms[node, stored[node]],), {"dtype": dtype or torch.float32}
+        )
         cast.meta = {**node.meta, "dtype": dtype}
         return forms.setdefault((node, dtype), cast)
 
@@ -49,7 +57,9 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
             origin[node] = origin.get(x, x)
             marked.update([node] if enabled and node.target == COARSE else [])
             continue
-        reached = any(x in marked and isinstance(x.meta.get("val"), Tensor | tuple | list) for x in node.all_input_nodes)
+        reached = any(
+            x in marked and isinstance(x.meta.get("val"), Tensor | tuple | list) for x in node.all_input_nodes
+        )
         marked.update([node] if reached else [])
         stored[node] = torch.bfloat16 if reached and _is_narrowable(node) else None
         copied(node, stored[node])

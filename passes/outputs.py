@@ -25,7 +25,16 @@ _OTHER_SCALE: dict[tuple[Any, LinkKind], LinkKind] = {
     (aten.exp.default, "log_sigmoid"): "sigmoid",
 }
 _MOVES = {aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.select, aten.slice}
-_MOVES |= {aten.permute, aten.transpose, aten.t, aten.clone, aten.alias, aten.detach, aten._to_copy, aten.contiguous}
+_MOVES |= {
+    aten.permute,
+    aten.transpose,
+    aten.t,
+    aten.clone,
+    aten.alias,
+    aten.detach,
+    aten._to_copy,
+    aten.contiguous,
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,11 @@ def _ending(result: fx.Node, detach: bool) -> tuple[Ending | None, fx.Node]:
         return Ending(kind, dim, False), result
     logits = emit(result, lambda x: x.to(value(node).dtype).contiguous(), node.args[0])
     for move in reversed(moves):
-        target = aten.reshape.default if move.target in (aten.view.default, aten._unsafe_view.default) else move.target
+        target = (
+            aten.reshape.default
+            if move.target in (aten.view.default, aten._unsafe_view.default)
+            else move.target
+        )
         logits = emit(result, target, logits, *move.args[1:], **move.kwargs)
     return Ending(kind, dim, True), logits
 
@@ -90,4 +103,6 @@ def _moved_axis(move: fx.Node, dim: int) -> int | None:
     original = before.new_empty(before.shape)
     after = move.target(original, *value(move.args[1:]), **move.kwargs)  # type: ignore[operator]
     wanted = str((original.shape[dim], original.stride(dim)))
-    return next((axis for axis in range(after.ndim) if str((after.shape[axis], after.stride(axis))) == wanted), None)
+    return next(
+        (axis for axis in range(after.ndim) if str((after.shape[axis], after.stride(axis))) == wanted), None
+    )

@@ -58,15 +58,21 @@ class _Planner:
         self.work = [work(node) for node in facts.nodes]
         self.forward_work = max(1, sum(map(work, graph.nodes)))
         self.matches_moments = options.method == "moments"
-        sums, shares = ([test(n) for n in self.numbers] for test in (facts.sums_correlated, facts.operands_share_noise))
+        sums, shares = (
+            [test(n) for n in self.numbers] for test in (facts.sums_correlated, facts.operands_share_noise)
+        )
         self.related = [a or b for a, b in zip(sums, shares, strict=True)]
         self.breaks = [
-            sums[n] or (shares[n] and step.adds_operands) or step.rough_spread for n, step in enumerate(facts.steps)
+            sums[n] or (shares[n] and step.adds_operands) or step.rough_spread
+            for n, step in enumerate(facts.steps)
         ]
         like = value(facts.nodes[0])
         self.is_small = any(self.breaks) and (
             all(step.kind != "nonlinear" for step in facts.steps)
-            or all(private.hint_of(size, like) <= TINY_BLOCK for size in {layout.block() for layout in facts.layouts})
+            or all(
+                private.hint_of(size, like) <= TINY_BLOCK
+                for size in {layout.block() for layout in facts.layouts}
+            )
         )
         self.echoing = {
             n
@@ -78,7 +84,9 @@ class _Planner:
         facts = self.facts
         if self.options.cov == "diag" or all(0 in facts.shapes[n] for n in facts.outputs):
             readouts = {n: Readout("diagonal", tuple(range(len(facts.shapes[n])))) for n in facts.outputs}
-            treatments = [self._treatment(n, _Needs(set(), set()), {}, Conditioning(), ()) for n in self.numbers]
+            treatments = [
+                self._treatment(n, _Needs(set(), set()), {}, Conditioning(), ()) for n in self.numbers
+            ]
             return self._finished(treatments, readouts, (), (), Conditioning(), 0)
         readouts = {n: self._readout(n) for n in facts.outputs}
         tails = {n: self._tail(n) for n, readout in readouts.items() if readout.form == "sweeps"}
@@ -104,7 +112,15 @@ class _Planner:
         large = sum(self.work) > NEGLIGIBLE_WORK * self._row_count
         coarse = large and self.matches_moments and self.options.cov != "full"
         return Schedule(
-            tuple(treatments), tuple(self.related), tuple(self.breaks), readouts, anchors, tail, conditioning, rank, coarse
+            tuple(treatments),
+            tuple(self.related),
+            tuple(self.breaks),
+            readouts,
+            anchors,
+            tail,
+            conditioning,
+            rank,
+            coarse,
         )
 
     def _block(self, number: int, without: Sequence[int] = ()) -> float:
@@ -120,7 +136,9 @@ class _Planner:
     def _readout(self, number: int) -> Readout:
         facts = self.facts
         independent, upstream = facts.independent_axes(number), facts.upstream([number])
-        sound = not any(self.breaks[n] or (self.related[n] and facts.steps[n].kind == "nonlinear") for n in upstream)
+        sound = not any(
+            self.breaks[n] or (self.related[n] and facts.steps[n].kind == "nonlinear") for n in upstream
+        )
         ndim = len(facts.shapes[number])
         if sound and len(independent) == ndim:
             return Readout("diagonal", independent)
@@ -142,9 +160,13 @@ class _Planner:
         """The path to `output` from the narrowest node above it, where the sweeps start."""
         facts, path, best, columns = self.facts, [output], 1, 0.0
         while len(facts.operands[path[0]]) == 1 and facts.steps[path[0]].kind != "noise":
-            if facts.graph.out_degree(path[0]) > (path[0] != output) or path[0] in set(facts.outputs) - {output}:
+            if facts.graph.out_degree(path[0]) > (path[0] != output) or path[0] in set(facts.outputs) - {
+                output
+            }:
                 break
-            columns += self._block(path[0]) if path[0] != output and facts.steps[path[0]].kind == "nonlinear" else 0
+            columns += (
+                self._block(path[0]) if path[0] != output and facts.steps[path[0]].kind == "nonlinear" else 0
+            )
             if columns > MOST_TAIL_COLUMNS:
                 break
             path.insert(0, facts.operands[path[0]][0])
@@ -165,11 +187,18 @@ class _Planner:
         few, masks = [], 0
         for n in sites:
             count, node = self._block(n, facts.steps[n].shared), facts.nodes[n]
-            if n in bent and node.target == DROP and not value(node.args[1]).ndim and masks + count <= FEW_MASKS:
+            if (
+                n in bent
+                and node.target == DROP
+                and not value(node.args[1]).ndim
+                and masks + count <= FEW_MASKS
+            ):
                 few.append(n)
                 masks += int(count)
         if few:
-            counts = [sum(math.comb(masks, drops) for drops in range(depth + 1)) for depth in range(masks + 1)]
+            counts = [
+                sum(math.comb(masks, drops) for drops in range(depth + 1)) for depth in range(masks + 1)
+            ]
             depth = max(depth for depth, count in enumerate(counts) if count <= MOST_MASK_CASES)
             return Conditioning("masks", tuple(few), counts[depth], depth)
         deep = any(self.breaks[n] for n in facts.upstream(bends))
@@ -184,7 +213,9 @@ class _Planner:
     def _needs(self, readouts: Mapping[int, Readout], anchors: Sequence[int], tail: Sequence[int]) -> _Needs:
         facts = self.facts
         read = {n for n, readout in readouts.items() if readout.form != "sweeps"}
-        read |= {x for n in self.numbers if self._reads_variance(n) and n not in tail for x in facts.operands[n]}
+        read |= {
+            x for n in self.numbers if self._reads_variance(n) and n not in tail for x in facts.operands[n]
+        }
         read |= {n for n in tail if any(self._reads_variance(user) for user in facts.graph.successors(n))}
         doubtful: set[int] = set()
         for n in self.numbers:
@@ -208,7 +239,10 @@ class _Planner:
         else:
             usual = VECTOR_RANK
         affordable = 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
-        return max(usual, 2 ** int(math.log2(max(1, min(affordable, MOST_DEFAULT_RANK if sketched else VECTOR_RANK)))))
+        return max(
+            usual,
+            2 ** int(math.log2(max(1, min(affordable, MOST_DEFAULT_RANK if sketched else VECTOR_RANK)))),
+        )
 
     def _is_separate(self, number: int, conditioning: Conditioning) -> bool:
         return bool(self.facts.steps[number].shared) or number in conditioning.sites
@@ -219,14 +253,23 @@ class _Planner:
         if len(users) != 1 or number in facts.outputs or number in anchors or number in self.echoing:
             return False
         (user,) = users
-        if len(facts.operands[user]) != 1 or facts.shapes[user] != facts.shapes[number] or user in self.echoing:
+        if (
+            len(facts.operands[user]) != 1
+            or facts.shapes[user] != facts.shapes[number]
+            or user in self.echoing
+        ):
             return False
         (reads,) = facts.steps[user].reads
         in_place = dict(reads.carried) == {axis: axis for axis in range(-len(facts.shapes[user]), 0)}
         return in_place and not (reads.summed or reads.renumbered or facts.steps[user].rough_spread)
 
     def _tracking(
-        self, needs: _Needs, conditioning: Conditioning, anchors: Sequence[int], tail: Sequence[int], rank: int
+        self,
+        needs: _Needs,
+        conditioning: Conditioning,
+        anchors: Sequence[int],
+        tail: Sequence[int],
+        rank: int,
     ) -> dict[tuple[int, bool], Tracking]:
         """For each source that later steps need columns of, keyed by (node, whether it is the site's own noise)."""
         facts, counts, inherits = self.facts, {}, set()
@@ -246,10 +289,18 @@ class _Planner:
             counts[n, False] = earlier * self._block(n, facts.steps[n].shared)
         # What an output adds last is independent, and `Moments` keeps that without columns.
         last = {(n, False) for n in facts.outputs if not facts.graph.out_degree(n) and n not in self.echoing}
-        exact = self._exact_sources({key: count for key, count in counts.items() if key not in last}, needs, tail, rank)
-        tracking: dict[tuple[int, bool], Tracking] = {key: "exact" if key in exact else "sketch" for key in counts}
+        exact = self._exact_sources(
+            {key: count for key, count in counts.items() if key not in last}, needs, tail, rank
+        )
+        tracking: dict[tuple[int, bool], Tracking] = {
+            key: "exact" if key in exact else "sketch" for key in counts
+        }
         for key in last & set(counts):
-            sketched = any(tracking.get((n, own)) == "sketch" for n in nx.ancestors(facts.graph, key[0]) for own in (False, True))
+            sketched = any(
+                tracking.get((n, own)) == "sketch"
+                for n in nx.ancestors(facts.graph, key[0])
+                for own in (False, True)
+            )
             tracking[key] = "sketch" if sketched and key[0] not in tail else "diagonal"
         return tracking
 
@@ -266,7 +317,9 @@ class _Planner:
         if self.options.rank is None:
             budget = max(budget, NEGLIGIBLE_WORK * self._row_count)
         everything = sum(count * later[n] for (n, _), count in counts.items())
-        if everything <= budget and (sum(counts.values()) <= most or (self.options.cov, self.options.rank) == ("auto", None)):
+        if everything <= budget and (
+            sum(counts.values()) <= most or (self.options.cov, self.options.rank) == ("auto", None)
+        ):
             return exact | set(counts)
         for (n, own), count in sorted(counts.items(), key=lambda item: item[1]):
             if own and count <= most and count * later[n] <= budget:
@@ -309,7 +362,11 @@ class _Planner:
             positions.append(spatial)
             # A leading axis of varying size is a batch, even where the rows could not be proved independent.
             batch = {-len(shape)} if shape and not shape[0].is_number else set()
-            free = [a for a in range(-len(shape), 0) if shape[a] != 1 and a not in facts.layouts[n].row_axes | batch]
+            free = [
+                a
+                for a in range(-len(shape), 0)
+                if shape[a] != 1 and a not in facts.layouts[n].row_axes | batch
+            ]
             space = tuple(a for a in free if a in spatial)
             last = space == tuple(range(-len(space), 0)) and 0 < len(space) <= min(3, len(shape) - 2)
             wide = last and max(hint(value(facts.nodes[n]).shape[a]) for a in space) > NEIGHBOURHOOD

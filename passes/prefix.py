@@ -38,7 +38,9 @@ def fixed_part(module: fx.GraphModule) -> Prefix:
             # A random node, of which only the shape is read.
             like = value(node)
             settings = {"dtype": like.dtype, "device": like.device}
-            copies[node] = graph.call_function(aten.empty.memory_format, ([*map(size_of, like.shape)],), settings)
+            copies[node] = graph.call_function(
+                aten.empty.memory_format, ([*map(size_of, like.shape)],), settings
+            )
         return copies[node]
 
     def define(size: Any, origin: fx.Node, axis: int | None) -> None:
@@ -62,8 +64,12 @@ def fixed_part(module: fx.GraphModule) -> Prefix:
         for axis, size in enumerate(result.shape if isinstance(result, Tensor) else ()):
             define(size, copies[node], axis)
 
-    read = (x for user in (*random_nodes(module.graph), module.graph.output_node()) for x in user.all_input_nodes)
-    nodes = [x for x in dict.fromkeys(read) if not is_random(x) and not isinstance(value(x), int | torch.SymInt)]
+    read = (
+        x for user in (*random_nodes(module.graph), module.graph.output_node()) for x in user.all_input_nodes
+    )
+    nodes = [
+        x for x in dict.fromkeys(read) if not is_random(x) and not isinstance(value(x), int | torch.SymInt)
+    ]
     graph.output([*map(copies.__getitem__, nodes), *(proxy.node for proxy in symbols.values())])
     graph.eliminate_dead_code()
     return Prefix(private.graph_module(module, graph), nodes, list(symbols))

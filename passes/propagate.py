@@ -61,7 +61,11 @@ class Propagation:
         schedule = self.schedule
         body = [n for n in range(len(self.facts.nodes)) if n not in schedule.tail]
         main = self._forward(body, self._cases(body), schedule.treatments)
-        found = {n: self._read(n, main) for n, readout in schedule.readouts.items() if readout.form != "sweeps" and n in body}
+        found = {
+            n: self._read(n, main)
+            for n, readout in schedule.readouts.items()
+            if readout.form != "sweeps" and n in body
+        }
         if schedule.anchors:
             found |= self._swept(main)
         return [self._result(output, found) for output in self.outputs]
@@ -81,14 +85,23 @@ class Propagation:
         return Rows(parts, layout.positions)
 
     def _forward(
-        self, numbers: Iterable[int], given: Cases, treatments: Sequence[Treatment], start: _Pass | None = None, plain: bool = False
+        self,
+        numbers: Iterable[int],
+        given: Cases,
+        treatments: Sequence[Treatment],
+        start: _Pass | None = None,
+        plain: bool = False,
     ) -> _Pass:
         run = start or _Pass(Forward(self.schedule.rank, given))
         for number in numbers:
-            linear = given.conditioned(number, self._linearized(number, run.beliefs, plain), self.rows(number))
+            linear = given.conditioned(
+                number, self._linearized(number, run.beliefs, plain), self.rows(number)
+            )
             operands = [run.beliefs[x] for x in self.facts.operands[number]]
             run.linear[number] = linear
-            run.beliefs[number] = run.forward.advance(number, linear, operands, treatments[number], self.rows(number))
+            run.beliefs[number] = run.forward.advance(
+                number, linear, operands, treatments[number], self.rows(number)
+            )
         return run
 
     def _linearized(self, number: int, beliefs: Mapping[int, Belief], plain: bool) -> Linearization:
@@ -99,7 +112,13 @@ class Propagation:
             if node not in bound.operands:
                 return self._fixed(node)
             x = self.facts.number[node]
-            return Random(beliefs[x].mean.shape[1:], beliefs[x], related, self.schedule.treatments[x].pooling, first_order)
+            return Random(
+                beliefs[x].mean.shape[1:],
+                beliefs[x],
+                related,
+                self.schedule.treatments[x].pooling,
+                first_order,
+            )
 
         step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(number) in self.muted)
         linear = step.linearize()
@@ -112,16 +131,24 @@ class Propagation:
         wanted = self.schedule.conditioning
         if wanted.kind == "none":
             return Cases()
-        plain = [Treatment(defers=how.defers, separate=how.separate, shared=how.shared, heavy=how.heavy) for how in self.schedule.treatments]
+        plain = [
+            Treatment(defers=how.defers, separate=how.separate, shared=how.shared, heavy=how.heavy)
+            for how in self.schedule.treatments
+        ]
         scout = self._forward(body, Cases(), plain, plain=True)
         sites = {n: Site(scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
         if wanted.kind == "masks":
             return cases.over_masks(wanted.depth, sites)
         reached = ((n, cotangent) for n, cotangent in self._cotangents(scout) if n in sites)
-        return cases.along_dominant({n: replace(sites[n], sensitivity=sites[n].source.sensitivity(c)) for n, c in reached})
+        return cases.along_dominant(
+            {n: replace(sites[n], sensitivity=sites[n].source.sensitivity(c)) for n, c in reached}
+        )
 
     def _cotangents(self, run: _Pass) -> Iterable[tuple[int, Tensor]]:
-        tape = {n: sweeps.Record(linear.push, self.facts.operands[n], linear.mean) for n, linear in run.linear.items()}
+        tape = {
+            n: sweeps.Record(linear.push, self.facts.operands[n], linear.mean)
+            for n, linear in run.linear.items()
+        }
         return sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors})
 
     def _swept(self, run: _Pass) -> dict[int, Moments]:
@@ -163,5 +190,9 @@ class Propagation:
             return Moments.of(self.env[output.node])
         result, ending = found[self.facts.number[output.node]], output.ending
         if ending is not None:
-            result = result.linked(ending.kind, ending.dim) if ending.detached else result.marked(Link(ending.kind, ending.dim))
+            result = (
+                result.linked(ending.kind, ending.dim)
+                if ending.detached
+                else result.marked(Link(ending.kind, ending.dim))
+            )
         return result.to(output.dtype)

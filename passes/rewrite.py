@@ -1,6 +1,5 @@
 """Rewrites the graph into one of plain ATen operators that returns moments."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 

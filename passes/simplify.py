@@ -14,7 +14,19 @@ from torch import Tensor, fx
 from avp_fx.options import Method
 from avp_fx.passes import patterns
 from avp_fx.passes.decompose import decompose
-from avp_fx.passes.editing import arguments, emit, is_random, provenance, random_nodes, random_operands, replace, share_repeats, tidy, value, value_users
+from avp_fx.passes.editing import (
+    arguments,
+    emit,
+    is_random,
+    provenance,
+    random_nodes,
+    random_operands,
+    replace,
+    share_repeats,
+    tidy,
+    value,
+    value_users,
+)
 from avp_fx.passes.fuse import fuse, is_affine, is_elementwise
 from avp_fx.rules import selecting
 from avp_fx.rules.activations import HOMOGENEOUS
@@ -66,7 +78,8 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 def _skip_identity(node: fx.Node) -> None:
     x: Any = node.args[0] if node.args else None
     if node.target in (aten.clone.default, aten.alias.default) or (
-        node.target == aten._to_copy.default and (value(x).dtype, value(x).device) == (value(node).dtype, value(node).device)
+        node.target == aten._to_copy.default
+        and (value(x).dtype, value(x).device) == (value(node).dtype, value(node).device)
     ):
         replace(node, x)
 
@@ -76,7 +89,11 @@ def _fold_batch_norm(node: fx.Node) -> None:
     if node.target != _BATCH_NORM:
         return
     conv, weight, bias, mean, var, _, eps = node.args
-    if not isinstance(conv, fx.Node) or conv.target != aten.convolution.default or _only_user(conv) is not node:
+    if (
+        not isinstance(conv, fx.Node)
+        or conv.target != aten.convolution.default
+        or _only_user(conv) is not node
+    ):
         return
     if arguments(conv)["transposed"] or any(map(is_random, (*conv.args[1:3], weight, bias))):
         return
@@ -84,7 +101,11 @@ def _fold_batch_norm(node: fx.Node) -> None:
     def folded(x: Tensor, kernel: Tensor, offset: Tensor | None, *norm: Any) -> Any:
         scale, shift = (part.to(kernel.dtype) for part in batch_norm_as_affine(*norm))
         kernel = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
-        return (aten.convolution.default(x, kernel, shift if offset is None else shift + offset * scale, *conv.args[3:]),)
+        return (
+            aten.convolution.default(
+                x, kernel, shift if offset is None else shift + offset * scale, *conv.args[3:]
+            ),
+        )
 
     node.meta.update(provenance(conv))
     replace(node, emit(node, folded, *conv.args[:3], weight, bias, mean, var, eps))
@@ -103,7 +124,9 @@ def _unpool_by_chance(node: fx.Node) -> None:
     rectified = x.target == aten.relu.default
 
     def unpooled(values: Tensor, x: Tensor, size: Sequence[int]) -> Tensor:
-        return selecting.unpool_to_winner(values, x[..., None] if added else x, [*kernel, *[1] * added], size, rectified)
+        return selecting.unpool_to_winner(
+            values, x[..., None] if added else x, [*kernel, *[1] * added], size, rectified
+        )
 
     replace(node, emit(node, unpooled, values, x.args[0] if rectified else x, size))
 
@@ -123,7 +146,10 @@ def _pool_dropped(node: fx.Node) -> None:
         return
     x, keep, shared = dropped.args
     space, window = MAX_POOLS[node.target], list(arguments(node).values())[1:]
-    if not set(range(-space, 0)) & set(shared) and math.prod(per_axis(window[0], space)) <= _WIDEST_DROPPED_WINDOW:
+    if (
+        not set(range(-space, 0)) & set(shared)
+        and math.prod(per_axis(window[0], space)) <= _WIDEST_DROPPED_WINDOW
+    ):
         replace(node, emit(node, selecting.pool_after_dropout, dropped, x, keep, space, *window))
 
 
@@ -146,7 +172,11 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
 
     def dropped(operand: fx.Node, result: Tensor) -> fx.Node:
         before = value(node)
-        grown = [a for a in range(-result.ndim, 0) if a < -before.ndim or (before.shape[a] == 1 and result.shape[a] != 1)]
+        grown = [
+            a
+            for a in range(-result.ndim, 0)
+            if a < -before.ndim or (before.shape[a] == 1 and result.shape[a] != 1)
+        ]
         lower = emit(user, drop, operand, keep, sorted({*shared, *grown}))
         lower.meta.update(provenance(node))
         return lower
@@ -160,9 +190,14 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
         return None
     # For any pointwise f: f(m·x/k) = f(0) + m·(f(x/k) − f(0)).
     user = path[-1]
-    ends = [emit(user, lambda t, k: t / k.clamp_min(1e-12), x, keep), emit(user, lambda t: t.new_zeros(()), x)]
+    ends = [
+        emit(user, lambda t, k: t / k.clamp_min(1e-12), x, keep),
+        emit(user, lambda t: t.new_zeros(()), x),
+    ]
     for previous, step in zip([node, *path], path, strict=False):
-        swapped = [fx.node.map_arg((step.args, step.kwargs), lambda a: end if a is previous else a) for end in ends]  # noqa: B023
+        swapped = [
+            fx.node.map_arg((step.args, step.kwargs), lambda a: end if a is previous else a) for end in ends
+        ]  # noqa: B023
         ends = [emit(user, step.target, *args, **kwargs) for args, kwargs in swapped]  # type: ignore[arg-type]
         for end in ends:
             end.meta.update(provenance(step))

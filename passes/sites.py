@@ -10,7 +10,16 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.errors import NoNoiseError, OptionError
-from avp_fx.passes.editing import arguments, emit, is_random, module_path, replace, substitute, tidy, value_users
+from avp_fx.passes.editing import (
+    arguments,
+    emit,
+    is_random,
+    module_path,
+    replace,
+    substitute,
+    tidy,
+    value_users,
+)
 from avp_fx.rules.attention import ATTENTION, attention
 from avp_fx.rules.noise import DROP, NOISE, UNIFORM, drop
 from avp_fx.rules.recurrent import RECURRENT, by_layer
@@ -36,7 +45,9 @@ class Rates:
 
     def require_all_used(self) -> None:
         if self._unused:
-            raise OptionError(f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}.")
+            raise OptionError(
+                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}."
+            )
 
 
 def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
@@ -95,16 +106,21 @@ def _as_coin(node: fx.Node) -> None:
         user, name = users[0], getattr(users[0].target, "overloadpacket", None)
         others = [argument for argument in user.args if argument is not node]
         if any(map(is_random, others)) or user.meta["val"].shape != node.meta["val"].shape:
-            return
+            return None
         if name == aten.floor and shift is not None and not isinstance(shift, int):
-            return replace(user, emit(user, lambda x, p, dtype=user.meta["val"].dtype: coin(x.to(dtype), p), like, shift))
+            return replace(
+                user, emit(user, lambda x, p, dtype=user.meta["val"].dtype: coin(x.to(dtype), p), like, shift)
+            )
         if name in (aten.lt, aten.le, aten.gt, aten.ge) and isinstance(shift, int):
             below = (name in (aten.lt, aten.le)) == (user.args[0] is node)
-            return replace(user, emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0]))
+            return replace(
+                user,
+                emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0]),
+            )
         if name == aten.add and isinstance(shift, int) and not user.kwargs and _is_fraction(others[0]):
             shift = others[0]
         elif name not in (aten._to_copy, aten.clone, aten.detach, aten.alias):
-            return
+            return None
         node = user
 
 

@@ -12,7 +12,16 @@ from torch import Tensor, fx
 from avp_fx import private
 from avp_fx.errors import UnsupportedOpError
 from avp_fx.options import Method
-from avp_fx.passes.editing import arguments, draws, is_random, origin_name, random_nodes, random_operands, value, whereabouts
+from avp_fx.passes.editing import (
+    arguments,
+    draws,
+    is_random,
+    origin_name,
+    random_nodes,
+    random_operands,
+    value,
+    whereabouts,
+)
 from avp_fx.private import pytree
 from avp_fx.rules.fallback import by_autodiff
 from avp_fx.rules.noise import DROP
@@ -22,7 +31,15 @@ from avp_fx.rules.step import Random, Refusal, Step
 
 aten = torch.ops.aten
 _KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
-_PIECEWISE_CONSTANT = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.heaviside, aten.div}
+_PIECEWISE_CONSTANT = {
+    aten.floor,
+    aten.ceil,
+    aten.round,
+    aten.trunc,
+    aten.floor_divide,
+    aten.heaviside,
+    aten.div,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +60,9 @@ def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any], silenced:
     """`silenced`: as if the step's dropout kept everything."""
     args, kwargs = fx.node.map_arg((call.args, call.kwargs), load)
     if silenced and call.target in _KEEP_ARGUMENT:
-        args = [torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)]
+        args = [
+            torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)
+        ]
     return rule(*args, **kwargs)
 
 
@@ -71,7 +90,9 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
             bound[node] = Bound(rule, call, applied(rule, call, partial(shape_only, call=call)))
         except Refusal as refusal:
             own = str(getattr(call.target, "__name__", "")).split(".")[0]
-            name = origin_name(call) + (f" (by way of {own})" if own not in origin_name(call) and call.target != WINNERS else "")
+            name = origin_name(call) + (
+                f" (by way of {own})" if own not in origin_name(call) and call.target != WINNERS else ""
+            )
             failures[f"  - {name} {whereabouts(call)}\n    {refusal}"] = None
     if failures:
         raise UnsupportedOpError(
@@ -84,9 +105,13 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
 def _rule(node: fx.Node, call: fx.Node) -> Rule:
     result = value(node)
     if call.target == WINNERS:
-        raise Refusal("its indices are random; only max_unpool can take them, and only if the windows tile the input")
+        raise Refusal(
+            "its indices are random; only max_unpool can take them, and only if the windows tile the input"
+        )
     if not isinstance(result, Tensor) or not result.is_floating_point():
-        raise Refusal(f"it turns a random value into {getattr(result, 'dtype', 'a number')}, which cannot be linearised")
+        raise Refusal(
+            f"it turns a random value into {getattr(result, 'dtype', 'a number')}, which cannot be linearised"
+        )
     if call.target in RULES:
         return RULES[call.target]
     if draws(call):
@@ -99,7 +124,9 @@ def _rule(node: fx.Node, call: fx.Node) -> Rule:
         return results if call is node else results[node.args[1]]
 
     _require_derivative(function, call)
-    return partial(by_autodiff, function, [_untouched_axes(call, value(x), result) for x in random_operands(call)])
+    return partial(
+        by_autodiff, function, [_untouched_axes(call, value(x), result) for x in random_operands(call)]
+    )
 
 
 def _require_derivative(function: Callable[..., Tensor], call: fx.Node) -> None:
@@ -124,7 +151,11 @@ def _untouched_axes(call: fx.Node, operand: Tensor, result: Tensor) -> dict[int,
     if is_pointwise(call.target):
         return {axis: axis for axis in axes}
     dim = arguments(call).get("dim")
-    if not isinstance(dim, int) or call.target == aten.renorm.default or operand.ndim - result.ndim not in (0, 1):
+    if (
+        not isinstance(dim, int)
+        or call.target == aten.renorm.default
+        or operand.ndim - result.ndim not in (0, 1)
+    ):
         return {}
     along = dim % operand.ndim - operand.ndim
     return {axis + (axis < along) * (operand.ndim - result.ndim): axis for axis in axes if axis != along}

@@ -55,9 +55,14 @@ def assert_agrees(result, samples, slack=0.0):
     mean, var = samples.mean(0), samples.var(0)
     std = var.sqrt()
     allowed = slack * var.mean().sqrt() + 1e-6 * (1 + mean.abs())
-    std_error = (((samples - mean).pow(4).mean(0) - var.square()).clamp_min(0) / count).sqrt() / (2 * std + 1e-30)
+    std_error = (((samples - mean).pow(4).mean(0) - var.square()).clamp_min(0) / count).sqrt() / (
+        2 * std + 1e-30
+    )
     assert result.mean.shape == mean.shape
-    for name, found, wanted, error in (("mean", result.mean, mean, std / count**0.5), ("std", result.std, std, std_error + std / count)):
+    for name, found, wanted, error in (
+        ("mean", result.mean, mean, std / count**0.5),
+        ("std", result.std, std, std_error + std / count),
+    ):
         excess = (found.detach() - wanted).abs() / (5 * error + allowed)
         assert excess.max() <= 1, f"the {name} is off by {excess.max():.2f} times what is allowed"
 
@@ -73,7 +78,10 @@ def score(result, samples):
     """Root-mean-square errors over the true deviation, and the median ratio of deviations."""
     mean, std = samples.mean(0), samples.std(0)
     scale = std.square().mean().sqrt()
-    errors = [float((a.detach() - b).square().mean().sqrt() / scale) for a, b in ((result.mean, mean), (result.std, std))]
+    errors = [
+        float((a.detach() - b).square().mean().sqrt() / scale)
+        for a, b in ((result.mean, mean), (result.std, std))
+    ]
     varies = std > 1e-3 * scale
     return Score(*errors, float((result.std.detach()[varies] / std[varies]).median()))
 
@@ -81,12 +89,16 @@ def score(result, samples):
 def assert_close_on_average(result, samples, error=0.25, bias=0.12):
     found = score(result, samples)
     noise = 3 / len(samples) ** 0.5
-    assert max(found.mean_err, found.std_err) <= error + noise and abs(found.bias - 1) <= bias + noise / 3, found
+    assert max(found.mean_err, found.std_err) <= error + noise and abs(found.bias - 1) <= bias + noise / 3, (
+        found
+    )
 
 
 def jacobian_covariance(function, mean, var):
     """J Σ Jᵀ between all the entries of the output."""
-    jacobian = torch.autograd.functional.jacobian(lambda x: function(x).flatten(), mean).reshape(-1, mean.numel())
+    jacobian = torch.autograd.functional.jacobian(lambda x: function(x).flatten(), mean).reshape(
+        -1, mean.numel()
+    )
     return jacobian * var.flatten() @ jacobian.T
 
 

@@ -80,13 +80,20 @@ class Interpreted(nn.Module):
         pool = [x]
         for number, (name, first, second, rate) in enumerate(self.steps):
             a, b = pool[-1 - first % len(pool)], pool[-1 - second % len(pool)]
-            pool.append(NOISE[name](a, rate) if name in NOISE else OPERATORS[name](a, b, self.weights[number % 2]))
+            pool.append(
+                NOISE[name](a, rate) if name in NOISE else OPERATORS[name](a, b, self.weights[number % 2])
+            )
         return pool[-1] + 0.5 * pool[1]
 
 
 def programs(operators, noises=NOISE, rates=(0.05, 0.6), most_sites=3, most_steps=6):
     def steps(names):
-        return st.tuples(st.sampled_from(sorted(names)), st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 3), st.floats(*rates))
+        return st.tuples(
+            st.sampled_from(sorted(names)),
+            st.sampled_from([0, 0, 0, 1, 2]),
+            st.integers(0, 3),
+            st.floats(*rates),
+        )
 
     @st.composite
     def program(draw):

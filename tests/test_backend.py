@@ -18,7 +18,9 @@ def compiled(model, dynamic=None, **options):
 
 def assert_same_as_transform(output, model, *inputs, **options):
     found, wanted = avp_fx.moments(output), avp_fx.transform(model, **options)(*inputs)
-    torch.testing.assert_close((found.mean, found.covariance()), (wanted.mean, wanted.covariance()), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        (found.mean, found.covariance()), (wanted.mean, wanted.covariance()), atol=1e-5, rtol=1e-4
+    )
 
 
 def test_through_inductor():
@@ -45,15 +47,22 @@ def test_attention_dropout_is_kept():
 
 
 def test_a_recurrent_network():
-    model = Function(lambda self, x: self.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, 2, batch_first=True, dropout=0.3)).eval()
+    model = Function(
+        lambda self, x: self.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, 2, batch_first=True, dropout=0.3)
+    ).eval()
     x = torch.randn(2, 3, 3)
     assert_same_as_transform(compiled(avp_fx.stochastic(model))(x), model, x)
 
 
 def test_a_plain_model_in_train_mode_and_structured_outputs():
-    model, x = Function(lambda _, x: {"noisy": F.dropout(x, 0.5), "fixed": x * 2, "rank": x.argmax(1)}), torch.randn(2, 3)
+    model, x = (
+        Function(lambda _, x: {"noisy": F.dropout(x, 0.5), "fixed": x * 2, "rank": x.argmax(1)}),
+        torch.randn(2, 3),
+    )
     out = avp_fx.moments(compiled(model)(x))
-    torch.testing.assert_close((out["noisy"].var, out["fixed"].var, out["rank"]), (x.square(), 0 * x, x.argmax(1)))
+    torch.testing.assert_close(
+        (out["noisy"].var, out["fixed"].var, out["rank"]), (x.square(), 0 * x, x.argmax(1))
+    )
 
 
 def test_noise_that_is_off_raises():
@@ -63,7 +72,9 @@ def test_noise_that_is_off_raises():
         compiled(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()))(torch.randn(2, 4))
 
 
-@pytest.mark.parametrize(("view", "error"), [(lambda model: model, avp_fx.CaptureError), (avp_fx.stochastic, RuntimeError)])
+@pytest.mark.parametrize(
+    ("view", "error"), [(lambda model: model, avp_fx.CaptureError), (avp_fx.stochastic, RuntimeError)]
+)
 def test_a_graph_break_raises(view, error):
     def forward(_, x):
         x = F.dropout(x, 0.5)

@@ -19,7 +19,15 @@ def loader(*tensors, size=64):
     return DataLoader(TensorDataset(*tensors), size)
 
 
-@pytest.mark.parametrize("model", [mlp(3, 30, 200), mlp(3, 30, 30, 4), nn.Sequential(*mlp(3, 30, 30, 4), nn.Softmax(-1)), mlp(3, 200, 200, 200)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        mlp(3, 30, 200),
+        mlp(3, 30, 30, 4),
+        nn.Sequential(*mlp(3, 30, 30, 4), nn.Softmax(-1)),
+        mlp(3, 200, 200, 200),
+    ],
+)
 def test_predict_gives_what_one_call_would(model):
     net, x = avp_fx.transform(model), torch.randn(9, 3)
     found, wanted = avp_fx.predict(net, loader(x, x, size=4), progress=False), net(x).detach()
@@ -28,14 +36,27 @@ def test_predict_gives_what_one_call_would(model):
 
 
 def test_predict_takes_keywords_and_reduces(capsys):
-    net, x = avp_fx.transform(Function(lambda self, x: {"y": self.body(x)}, body=mlp(3, 8, 4))), torch.randn(6, 3)
-    found = avp_fx.predict(net, [{"x": part, "labels": part} for part in x.split(4)], reduce=lambda out: (out["y"].entropy(), out["y"][:, :2]))
-    torch.testing.assert_close((found[0], found[1].covariance()), (net(x)["y"].entropy(), net(x)["y"][:, :2].covariance()))
+    net, x = (
+        avp_fx.transform(Function(lambda self, x: {"y": self.body(x)}, body=mlp(3, 8, 4))),
+        torch.randn(6, 3),
+    )
+    found = avp_fx.predict(
+        net,
+        [{"x": part, "labels": part} for part in x.split(4)],
+        reduce=lambda out: (out["y"].entropy(), out["y"][:, :2]),
+    )
+    torch.testing.assert_close(
+        (found[0], found[1].covariance()), (net(x)["y"].entropy(), net(x)["y"][:, :2].covariance())
+    )
 
 
 def test_predict_takes_a_sampler():
     model, x = mlp(3, 8, 4), torch.randn(5, 3)
-    assert_agrees(avp_fx.predict(avp_fx.monte_carlo(model, 5000), x.split(2), progress=False), tiled(model, x, count=5000), slack=0.02)
+    assert_agrees(
+        avp_fx.predict(avp_fx.monte_carlo(model, 5000), x.split(2), progress=False),
+        tiled(model, x, count=5000),
+        slack=0.02,
+    )
 
 
 def test_regression_calibration_recovers_scale_and_noise_and_is_saved():
@@ -44,7 +65,9 @@ def test_regression_calibration_recovers_scale_and_noise_and_is_saved():
     raw, scale, noise = net(x).detach(), torch.tensor([2.0, 0.5]), torch.tensor([0.3, 0.02])
     y = raw.mean + (scale.square() * raw.var + noise).sqrt() * torch.randn_like(raw.mean)
     assert avp_fx.calibrate(net, loader(x, y, size=5000), progress=False) is net
-    torch.testing.assert_close((net.calibration.scale, net.calibration.noise_var), (scale, noise), rtol=0.15, atol=0)
+    torch.testing.assert_close(
+        (net.calibration.scale, net.calibration.noise_var), (scale, noise), rtol=0.15, atol=0
+    )
     fresh = avp_fx.transform(mlp(3, 16, 2))
     fresh.load_state_dict(net.state_dict())
     torch.testing.assert_close((fresh(x).var, fresh(x).aleatoric_var), (net(x).var, net(x).aleatoric_var))
@@ -54,7 +77,13 @@ def test_regression_calibration_recovers_scale_and_noise_and_is_saved():
 
 def test_a_saved_calibration_keeps_its_keys():
     net, x = avp_fx.transform(nn.Dropout(0.5)), torch.ones(1, 1)
-    net.load_state_dict({"calibration.scale": torch.tensor(2.0), "calibration.noise_var": torch.tensor(5.0), "calibration.scores": torch.arange(1.0, 10)})
+    net.load_state_dict(
+        {
+            "calibration.scale": torch.tensor(2.0),
+            "calibration.noise_var": torch.tensor(5.0),
+            "calibration.scores": torch.arange(1.0, 10),
+        }
+    )
     assert float(net(x).interval(0.8)[1]) == pytest.approx(1 + 8 * 3)
     net.load_state_dict({"calibration.temperature": torch.tensor(2.0)})
     assert (float(net(x).mean), float(net(x).std)) == pytest.approx((0.5, 0.5))
@@ -66,26 +95,41 @@ def test_conformal_intervals_cover_heavy_tailed_errors():
     avp_fx.calibrate(net, loader(x[:6000], y[:6000], size=2000), conformal=True, progress=False)
     for level in (0.5, 0.9):
         low, high = net(x[6000:])[:, 0].interval(level)
-        assert float(((low <= y[6000:]) & (y[6000:] <= high)).float().mean()) == pytest.approx(level, abs=0.03)
+        assert float(((low <= y[6000:]) & (y[6000:] <= high)).float().mean()) == pytest.approx(
+            level, abs=0.03
+        )
 
 
-@pytest.mark.parametrize(("classes", "ending"), [(4, nn.Identity()), (4, nn.LogSoftmax(-1)), (1, nn.Sigmoid())])
+@pytest.mark.parametrize(
+    ("classes", "ending"), [(4, nn.Identity()), (4, nn.LogSoftmax(-1)), (1, nn.Sigmoid())]
+)
 def test_calibration_recovers_a_temperature(classes, ending):
     body, x = mlp(3, 32, classes), 20 * torch.randn(4000, 3)
     logits = tiled(body, x, count=1)[0] / 2.5
-    labels = torch.distributions.Categorical(logits=logits).sample() if classes > 1 else logits.sigmoid().bernoulli()
-    net = avp_fx.calibrate(avp_fx.transform(nn.Sequential(body, ending)), loader(x, labels, size=2000), progress=False)
+    labels = (
+        torch.distributions.Categorical(logits=logits).sample()
+        if classes > 1
+        else logits.sigmoid().bernoulli()
+    )
+    net = avp_fx.calibrate(
+        avp_fx.transform(nn.Sequential(body, ending)), loader(x, labels, size=2000), progress=False
+    )
     assert float(net.calibration.temperature) == pytest.approx(2.5, rel=0.2)
     assert ((net(x).probs() >= 0) & (net(x).probs() <= 1)).all()
 
 
 def test_added_dropout_is_a_view_with_the_stated_noise():
-    model, x = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Sequential(nn.Linear(8, 2))).eval(), torch.randn(4, 3)
+    model, x = (
+        nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Sequential(nn.Linear(8, 2))).eval(),
+        torch.randn(4, 3),
+    )
     keys, view = list(model.state_dict()), avp_fx.add_dropout(model, 0.3, before="2")
     model.load_state_dict(copy.deepcopy(model).double().state_dict(), assign=True)
     by_hand, x = nn.Sequential(*model[:2], nn.Dropout(0.3), model[2]), x.double()
     assert_agrees(avp_fx.transform(view)(x), tiled(by_hand, x))
-    torch.testing.assert_close(avp_fx.transform(avp_fx.add_dropout(model, 0.3))(x).var, avp_fx.transform(view)(x).var)
+    torch.testing.assert_close(
+        avp_fx.transform(avp_fx.add_dropout(model, 0.3))(x).var, avp_fx.transform(view)(x).var
+    )
     assert torch.equal(view(x), model(x)) and not torch.equal(view.train()(x), model(x))
     assert list(view.state_dict()) == keys and not model.training
     with pytest.raises(avp_fx.NoNoiseError):
@@ -95,7 +139,16 @@ def test_added_dropout_is_a_view_with_the_stated_noise():
 
 
 def test_batch_norm_noise_agrees_with_normalising_by_real_batches():
-    model = nn.Sequential(nn.Conv1d(2, 12, 3), nn.BatchNorm1d(12), nn.ReLU(), nn.Flatten(), nn.Linear(48, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 3))
+    model = nn.Sequential(
+        nn.Conv1d(2, 12, 3),
+        nn.BatchNorm1d(12),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(48, 24),
+        nn.BatchNorm1d(24),
+        nn.ReLU(),
+        nn.Linear(24, 3),
+    )
     data, x = torch.randn(400, 48, 2, 6) + torch.randn(400, 48, 2, 1), torch.randn(8, 2, 6)
     for batch in data[:40]:
         model(batch)
@@ -129,5 +182,7 @@ def test_pictures_draw_what_they_are_given():
     assert coverage.get_ydata() == pytest.approx(coverage.get_xdata(), abs=0.02)
     sure = avp_fx.Moments(torch.tensor([[30.0, 0.0]] * 4), 0.0)
     assert avp_fx.plot.reliability(sure, torch.tensor([0, 0, 0, 1])).axes[0].get_title().endswith("0.250")
-    figure = avp_fx.plot.uncertainty_map(torch.rand(3, 8, 8), {"entropy": torch.rand(8, 8)}, prediction=torch.zeros(8, 8))
+    figure = avp_fx.plot.uncertainty_map(
+        torch.rand(3, 8, 8), {"entropy": torch.rand(8, 8)}, prediction=torch.zeros(8, 8)
+    )
     assert [ax.get_title() for ax in figure.axes] == ["image", "prediction", "entropy"]

@@ -15,17 +15,32 @@ from tests.oracles import Function, mlp
 
 
 def cnn():
-    layers = [nn.Conv2d(2, 6, 3), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(6, 6, 3, 2), nn.ReLU(), nn.MaxPool2d(2), nn.AvgPool2d(2)]
+    layers = [
+        nn.Conv2d(2, 6, 3),
+        nn.ReLU(),
+        nn.Dropout(0.2),
+        nn.Conv2d(6, 6, 3, 2),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.AvgPool2d(2),
+    ]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(6, 5))
 
 
 def unet():
     def forward(self, x):
         skip = self.down(x).relu()
-        low = F.interpolate(self.middle(F.dropout(F.max_pool2d(skip, 2), 0.2)).relu(), scale_factor=2, mode="bilinear")
+        low = F.interpolate(
+            self.middle(F.dropout(F.max_pool2d(skip, 2), 0.2)).relu(), scale_factor=2, mode="bilinear"
+        )
         return self.up(torch.cat([low, skip], 1))
 
-    return Function(forward, down=nn.Conv2d(2, 4, 1), middle=nn.Conv2d(4, 4, 3, padding=1), up=nn.Conv2d(8, 3, 3, padding=1))
+    return Function(
+        forward,
+        down=nn.Conv2d(2, 4, 1),
+        middle=nn.Conv2d(4, 4, 3, padding=1),
+        up=nn.Conv2d(8, 3, 3, padding=1),
+    )
 
 
 def transformer():
@@ -33,7 +48,12 @@ def transformer():
     return Function(lambda self, x: self.head(self.layer(x).mean(1)), layer=layer, head=nn.Linear(16, 2))
 
 
-MODELS = {"mlp": (lambda: mlp(4, 40, 40, 1), (4,)), "cnn": (cnn, (2, 12, 12)), "unet": (unet, (2, 16, 16)), "transformer": (transformer, (5, 16))}
+MODELS = {
+    "mlp": (lambda: mlp(4, 40, 40, 1), (4,)),
+    "cnn": (cnn, (2, 12, 12)),
+    "unet": (unet, (2, 16, 16)),
+    "transformer": (transformer, (5, 16)),
+}
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
@@ -43,7 +63,11 @@ def exported(name):
     example, x = torch.randn(3, *shape), torch.randn(7, *shape)
     net = avp_fx.transform(build(), example_inputs=example)
     result = net(x).detach()
-    return torch.export.export(net, (example,), dynamic_shapes={"args": ({0: Dim.DYNAMIC},)}), x, (result.mean, result.var)
+    return (
+        torch.export.export(net, (example,), dynamic_shapes={"args": ({0: Dim.DYNAMIC},)}),
+        x,
+        (result.mean, result.var),
+    )
 
 
 @each_model
@@ -88,7 +112,12 @@ def test_inside_a_larger_compiled_model():
     model = mlp(4, 30, 30, 3)
     outer = Function(forward, net=avp_fx.transform(model))
     compiled = torch.compile(outer, fullgraph=True, backend="aot_eager")
-    changes = [lambda: None, lambda: model[0].weight.data.mul_(2), lambda: setattr(model[2], "p", 0.5), lambda: model.__setitem__(4, nn.Tanh())]
+    changes = [
+        lambda: None,
+        lambda: model[0].weight.data.mul_(2),
+        lambda: setattr(model[2], "p", 0.5),
+        lambda: model.__setitem__(4, nn.Tanh()),
+    ]
     for rows, change in enumerate(changes, 3):
         change()
         x = torch.randn(min(rows, 4), 4)

@@ -9,7 +9,9 @@ from tests.oracles import Function, mlp
 X = torch.ones(2, 3)
 
 
-@pytest.mark.parametrize("model", [nn.Linear(3, 2), mlp(3, 4, 2, p=0.0), Function(lambda _, x: x + torch.zeros_like(F.dropout(x)))])
+@pytest.mark.parametrize(
+    "model", [nn.Linear(3, 2), mlp(3, 4, 2, p=0.0), Function(lambda _, x: x + torch.zeros_like(F.dropout(x)))]
+)
 def test_no_noise_raises(model):
     with pytest.raises(avp_fx.NoNoiseError, match="add_dropout"):
         avp_fx.transform(model)(X)
@@ -24,7 +26,15 @@ class Ranks(nn.Module):
 def test_unsupported_operators_are_listed_at_once_with_module_and_line():
     with pytest.raises(avp_fx.UnsupportedOpError) as caught:
         avp_fx.transform(Function(lambda self, x: self.ranks(F.dropout(x)), ranks=Ranks()))(X)
-    for part in ("argmax", "topk", "round", "'ranks'", "test_errors.py", "best = x.argmax(-1)", "monte_carlo"):
+    for part in (
+        "argmax",
+        "topk",
+        "round",
+        "'ranks'",
+        "test_errors.py",
+        "best = x.argmax(-1)",
+        "monte_carlo",
+    ):
         assert part in str(caught.value)
 
 
@@ -38,7 +48,15 @@ def test_a_branch_on_data_names_its_line():
 
 @pytest.mark.parametrize(
     "options",
-    [{"cov": "dense"}, {"rank": 0}, {"rank": 1.5}, {"cov": "full", "rank": 2}, {"method": "exact"}, {"rates": {"*": 2}}, {"compile": "yes"}],
+    [
+        {"cov": "dense"},
+        {"rank": 0},
+        {"rank": 1.5},
+        {"cov": "full", "rank": 2},
+        {"method": "exact"},
+        {"rates": {"*": 2}},
+        {"compile": "yes"},
+    ],
 )
 def test_bad_options_raise_at_once(options):
     with pytest.raises(avp_fx.OptionError):

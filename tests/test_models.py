@@ -27,7 +27,9 @@ def calibrated(model, *shape):
 
 
 def segmenter(head):
-    backbone = Function(lambda self, x: {"out": self.body(x)}, body=nn.Sequential(nn.Conv2d(3, 32, 3, 4), nn.ReLU()))
+    backbone = Function(
+        lambda self, x: {"out": self.body(x)}, body=nn.Sequential(nn.Conv2d(3, 32, 3, 4), nn.ReLU())
+    )
     return calibrated(vision.segmentation.FCN(backbone, head(32, 4)), 3, 24, 24)
 
 
@@ -52,8 +54,22 @@ def text(auto, config, **extra):
     return auto.from_config(config), (ids, mask, *extra.values())
 
 
-SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64, "initializer_range": 0.15}
-GPT2 = {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15, "pad_token_id": 0}
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 64,
+    "initializer_range": 0.15,
+}
+GPT2 = {
+    "vocab_size": 50,
+    "n_embd": 32,
+    "n_layer": 2,
+    "n_head": 4,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+}
 
 
 def keyword_model(model, *names):
@@ -66,12 +82,20 @@ def gpt2(auto):
 
 
 def t5():
-    config = hf.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, feed_forward_proj="gated-gelu")
+    config = hf.T5Config(
+        vocab_size=50, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, feed_forward_proj="gated-gelu"
+    )
     return text(hf.AutoModelForSeq2SeqLM, config, decoder_input_ids=torch.randint(3, 50, (2, 4)))
 
 
 def wav2vec2():
-    convolutions = {"conv_dim": (16, 16), "conv_stride": (4, 4), "conv_kernel": (8, 4), "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    convolutions = {
+        "conv_dim": (16, 16),
+        "conv_stride": (4, 4),
+        "conv_kernel": (8, 4),
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+    }
     return hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SIZES, **convolutions)), (torch.randn(2, 160),)
 
 
@@ -81,7 +105,9 @@ def tcn():
             x = (x + F.dropout(layer(x)[..., : x.shape[-1]].relu(), 0.2, self.training)).relu()
         return x
 
-    layers = nn.ModuleList(nn.utils.weight_norm(nn.Conv1d(24, 24, 3, padding=2 * d, dilation=d)) for d in (1, 2, 4))
+    layers = nn.ModuleList(
+        nn.utils.weight_norm(nn.Conv1d(24, 24, 3, padding=2 * d, dilation=d)) for d in (1, 2, 4)
+    )
     with torch.no_grad():
         for layer in layers:
             layer(torch.zeros(1, 24, 1))
@@ -91,7 +117,9 @@ def tcn():
 def recurrent(kind, pick, **options):
     rnn = kind(8, 24, 2, batch_first=True, dropout=0.3, **options)
     head = nn.Linear(24 * (1 + rnn.bidirectional), 2)
-    return Function(lambda self, x: self.head(pick(self.rnn(x)[0])), rnn=rnn, head=head), (torch.randn(4, 6, 8),)
+    return Function(lambda self, x: self.head(pick(self.rnn(x)[0])), rnn=rnn, head=head), (
+        torch.randn(4, 6, 8),
+    )
 
 
 def cells():
@@ -105,7 +133,14 @@ def cells():
 
 
 def groups_3d():
-    layers = [nn.Conv3d(1, 8, 3, padding=1), nn.Dropout3d(0.1), nn.Conv3d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Dropout(0.2)]
+    layers = [
+        nn.Conv3d(1, 8, 3, padding=1),
+        nn.Dropout3d(0.1),
+        nn.Conv3d(8, 8, 3, padding=1),
+        nn.GroupNorm(2, 8),
+        nn.SiLU(),
+        nn.Dropout(0.2),
+    ]
     return nn.Sequential(*layers, nn.ConvTranspose3d(8, 2, 2, 2)), (torch.randn(2, 1, 6, 6, 6),)
 
 
@@ -121,7 +156,12 @@ def segnet():
 
 def whole_transformer():
     model = nn.Transformer(32, 4, 1, 1, 64, batch_first=True)
-    causal = Function(lambda self, a, b: self.inner(a, b, tgt_mask=self.inner.generate_square_subsequent_mask(4), tgt_is_causal=True), inner=model)
+    causal = Function(
+        lambda self, a, b: self.inner(
+            a, b, tgt_mask=self.inner.generate_square_subsequent_mask(4), tgt_is_causal=True
+        ),
+        inner=model,
+    )
     return causal, (torch.randn(2, 6, 32), torch.randn(2, 4, 32))
 
 
@@ -141,14 +181,67 @@ SLOW = {
     "convnext": convnext,
     "googlenet": googlenet,
     "deeplab": lambda: segmenter(vision.segmentation.deeplabv3.DeepLabHead),
-    "timm vit": lambda: calibrated(timm.models.VisionTransformer(16, 4, num_classes=10, embed_dim=32, depth=2, num_heads=4, drop_rate=0.1, attn_drop_rate=0.1, proj_drop_rate=0.1, drop_path_rate=0.2), 3, 16, 16),
-    "timm swin": lambda: calibrated(timm.models.SwinTransformer(16, 2, num_classes=10, embed_dim=16, depths=(2, 1), num_heads=(2, 4), window_size=4, attn_drop_rate=0.1, proj_drop_rate=0.1, drop_path_rate=0.2), 3, 16, 16),
-    "distilbert": lambda: text(hf.AutoModelForSequenceClassification, hf.DistilBertConfig(vocab_size=50, n_layers=2, n_heads=4, dim=32, hidden_dim=64, initializer_range=0.15)),
+    "timm vit": lambda: calibrated(
+        timm.models.VisionTransformer(
+            16,
+            4,
+            num_classes=10,
+            embed_dim=32,
+            depth=2,
+            num_heads=4,
+            drop_rate=0.1,
+            attn_drop_rate=0.1,
+            proj_drop_rate=0.1,
+            drop_path_rate=0.2,
+        ),
+        3,
+        16,
+        16,
+    ),
+    "timm swin": lambda: calibrated(
+        timm.models.SwinTransformer(
+            16,
+            2,
+            num_classes=10,
+            embed_dim=16,
+            depths=(2, 1),
+            num_heads=(2, 4),
+            window_size=4,
+            attn_drop_rate=0.1,
+            proj_drop_rate=0.1,
+            drop_path_rate=0.2,
+        ),
+        3,
+        16,
+        16,
+    ),
+    "distilbert": lambda: text(
+        hf.AutoModelForSequenceClassification,
+        hf.DistilBertConfig(
+            vocab_size=50, n_layers=2, n_heads=4, dim=32, hidden_dim=64, initializer_range=0.15
+        ),
+    ),
     "gpt2 classifier": lambda: gpt2(hf.AutoModelForSequenceClassification),
     "t5": t5,
-    "vit": lambda: calibrated(hf.ViTForImageClassification(hf.ViTConfig(**SIZES, image_size=16, patch_size=4, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1, num_labels=10)), 3, 16, 16),
+    "vit": lambda: calibrated(
+        hf.ViTForImageClassification(
+            hf.ViTConfig(
+                **SIZES,
+                image_size=16,
+                patch_size=4,
+                hidden_dropout_prob=0.1,
+                attention_probs_dropout_prob=0.1,
+                num_labels=10,
+            )
+        ),
+        3,
+        16,
+        16,
+    ),
     "wav2vec2": wav2vec2,
-    "llama": lambda: text(hf.AutoModelForCausalLM, hf.LlamaConfig(**SIZES, num_key_value_heads=2, attention_dropout=0.1)),
+    "llama": lambda: text(
+        hf.AutoModelForCausalLM, hf.LlamaConfig(**SIZES, num_key_value_heads=2, attention_dropout=0.1)
+    ),
     "nn.Transformer": whole_transformer,
     "gru": lambda: recurrent(nn.GRU, lambda y: y, bidirectional=True),
     "rnn": lambda: recurrent(nn.RNN, lambda y: y.mean(1)),
@@ -158,7 +251,13 @@ SLOW = {
 
 
 def main_output(output):
-    return output if isinstance(output, torch.Tensor | avp_fx.Moments) else output["out"] if "out" in output else output.logits
+    return (
+        output
+        if isinstance(output, torch.Tensor | avp_fx.Moments)
+        else output["out"]
+        if "out" in output
+        else output.logits
+    )
 
 
 def only_dropout(model):
@@ -181,7 +280,10 @@ def test_a_real_model_agrees_with_sampling(name):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_and_length_need_no_new_capture(side):
-    model, ids = hf.GPT2LMHeadModel(hf.GPT2Config(**GPT2 | {"n_layer": 1})).eval(), torch.randint(3, 50, (2, 6))
+    model, ids = (
+        hf.GPT2LMHeadModel(hf.GPT2Config(**GPT2 | {"n_layer": 1})).eval(),
+        torch.randint(3, 50, (2, 6)),
+    )
     net, pad = avp_fx.transform(model), [3, 0] if side == "left" else [0, 3]
 
     def call(ids, mask):
@@ -203,7 +305,9 @@ NEIGHBOURS = {
     "coo": lambda a, x: torch.sparse.mm(a, x),
     "csr": lambda a, x: a @ x,
     "index_add": lambda a, x: torch.zeros_like(x).index_add_(0, EDGES[0], x[EDGES[1]] * 0.4),
-    "scatter_add": lambda a, x: x.new_zeros(x.shape).scatter_add_(0, EDGES[0, :, None].expand(-1, x.shape[1]), x[EDGES[1]] * 0.4),
+    "scatter_add": lambda a, x: x.new_zeros(x.shape).scatter_add_(
+        0, EDGES[0, :, None].expand(-1, x.shape[1]), x[EDGES[1]] * 0.4
+    ),
 }
 
 
@@ -216,7 +320,11 @@ def test_a_graph_convolution_keeps_the_correlation_between_nodes(name, pooled):
         return x.mean(0) if pooled else x
 
     model = Function(forward, layers=nn.ModuleList([nn.Linear(24, 24), nn.Linear(24, 24), nn.Linear(24, 6)]))
-    x, adjacency, sampler = torch.randn(30, 24), ADJACENCY.to_sparse_csr() if name == "csr" else ADJACENCY, noisy(model)
+    x, adjacency, sampler = (
+        torch.randn(30, 24),
+        ADJACENCY.to_sparse_csr() if name == "csr" else ADJACENCY,
+        noisy(model),
+    )
     samples = repeated(lambda: sampler(x, adjacency), 2000)
     assert_close_on_average(avp_fx.transform(model.eval())(x, adjacency), samples, error=0.15, bias=0.1)
     assert_close_on_average(avp_fx.monte_carlo(model, 1000)(x, adjacency), samples, error=0.02, bias=0.02)

@@ -14,8 +14,22 @@ def assert_sound(result):
 
 
 def mixed(outputs):
-    convolutional = [nn.Conv1d(2, 8, 3), nn.Dropout(0.2), nn.Conv1d(8, 8, 3), nn.ReLU(), nn.MaxPool1d(2), nn.Flatten()]
-    return nn.Sequential(*convolutional, nn.LayerNorm(32), nn.Linear(32, 16), nn.GELU(), nn.Dropout(0.2), nn.Linear(16, outputs))
+    convolutional = [
+        nn.Conv1d(2, 8, 3),
+        nn.Dropout(0.2),
+        nn.Conv1d(8, 8, 3),
+        nn.ReLU(),
+        nn.MaxPool1d(2),
+        nn.Flatten(),
+    ]
+    return nn.Sequential(
+        *convolutional,
+        nn.LayerNorm(32),
+        nn.Linear(32, 16),
+        nn.GELU(),
+        nn.Dropout(0.2),
+        nn.Linear(16, outputs),
+    )
 
 
 @pytest.mark.parametrize("outputs", [2, 200])
@@ -54,12 +68,23 @@ def test_200_layers():
             x = x + 0.1 * self.block(x)
         return x[:, :5]
 
-    result = avp_fx.transform(Function(forward, block=nn.Sequential(nn.Linear(20, 20), nn.ReLU(), nn.Dropout(0.1))), rank=2)(torch.randn(1, 20))
+    result = avp_fx.transform(
+        Function(forward, block=nn.Sequential(nn.Linear(20, 20), nn.ReLU(), nn.Dropout(0.1))), rank=2
+    )(torch.randn(1, 20))
     assert_sound(result)
     assert (result.var > 0).any()
 
 
-@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(-1), nn.LogSoftmax(-1), nn.Sigmoid(), nn.Sequential(nn.Softmax(-1), nn.Linear(5, 2))])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        nn.Identity(),
+        nn.Softmax(-1),
+        nn.LogSoftmax(-1),
+        nn.Sigmoid(),
+        nn.Sequential(nn.Softmax(-1), nn.Linear(5, 2)),
+    ],
+)
 def test_logits_of_ten_thousand(ending):
     model = nn.Sequential(*mlp(3, 32, 5), ending)
     model[3].weight.data.mul_(1e4)
@@ -88,13 +113,17 @@ def test_infinite_masks_and_fully_padded_rows():
 
 
 def test_a_masked_class_has_probability_zero():
-    model = Function(lambda self, x: self.body(x).masked_fill(torch.arange(4) == 0, -torch.inf), body=mlp(3, 30, 30, 4))
+    model = Function(
+        lambda self, x: self.body(x).masked_fill(torch.arange(4) == 0, -torch.inf), body=mlp(3, 30, 30, 4)
+    )
     result = avp_fx.transform(model)(torch.randn(2, 3))
     assert result.mean[:, 0].isneginf().all() and result.var.isfinite().all()
     assert not result.probs()[:, 0].any() and result.mutual_information().isfinite().all()
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU(), nn.SiLU(), nn.Softplus(), nn.Hardswish(), nn.ELU()])
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(), nn.GELU(), nn.SiLU(), nn.Softplus(), nn.Hardswish(), nn.ELU()]
+)
 def test_a_small_variance_on_a_large_mean_survives(activation):
     result = avp_fx.transform(activation)(avp_fx.Moments(torch.full((2, 2), 10.0), 1e-6))
     torch.testing.assert_close(result.var, torch.full((2, 2), 1e-6), rtol=0.01, atol=0)

@@ -39,7 +39,10 @@ def test_the_result_depends_on_neither_seed_nor_mode_nor_other_rows(model, x):
 
 
 def test_one_capture_serves_all_batch_sizes(x):
-    net = avp_fx.transform(nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Dropout(), nn.Conv2d(1, 2, 1), nn.ReLU()), example_inputs=x)
+    net = avp_fx.transform(
+        nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Dropout(), nn.Conv2d(1, 2, 1), nn.ReLU()),
+        example_inputs=x,
+    )
     plan = net.plan
     net(torch.randn(40, 4))
     assert net.plan is plan
@@ -154,7 +157,9 @@ def test_rates_override_and_switch_off(model, x):
 
 
 def test_select_keeps_correlations():
-    model = nn.Sequential(nn.Dropout2d(0.3), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Upsample(scale_factor=2, mode="bilinear"))
+    model = nn.Sequential(
+        nn.Dropout2d(0.3), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Upsample(scale_factor=2, mode="bilinear")
+    )
     x, area = torch.randn(2, 4, 12, 12), lambda y: y[:, 0].sum((1, 2))
     net = avp_fx.transform(model, select=area)
     assert_agrees(net(x), tiled(model, x, count=4000, pick=area), slack=0.03)
@@ -174,12 +179,23 @@ def test_attribute_shares_the_variance_among_sites():
 
 @pytest.mark.parametrize("options", [{}, {"rank": 2}, {"cov": "full"}])
 def test_gradients_are_right(options):
-    net, x = avp_fx.transform(mlp(2, 18, 4, 2).double(), **options), torch.randn(2, 2, dtype=torch.float64, requires_grad=True)
+    net, x = (
+        avp_fx.transform(mlp(2, 18, 4, 2).double(), **options),
+        torch.randn(2, 2, dtype=torch.float64, requires_grad=True),
+    )
     assert torch.autograd.gradcheck(lambda x: (net(x).mean, net(x).var), x, atol=1e-4)
 
 
 def test_gradients_are_finite_at_zero_variance():
-    model = nn.Sequential(nn.Dropout(), nn.Linear(30, 8), nn.ReLU(), nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
+    model = nn.Sequential(
+        nn.Dropout(),
+        nn.Linear(30, 8),
+        nn.ReLU(),
+        nn.Linear(8, 8),
+        nn.Tanh(),
+        nn.LayerNorm(8),
+        nn.Linear(8, 2),
+    )
     x = torch.zeros(2, 30, requires_grad=True)
     result = avp_fx.transform(model)(x)
     (result.mean.sum() + result.std.sum() + result.var.sum()).backward()
@@ -187,7 +203,9 @@ def test_gradients_are_finite_at_zero_variance():
 
 
 def test_compiled_and_eager_agree_with_no_recompilation():
-    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Dropout(0.2), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 5))
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.Dropout(0.2), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 5)
+    )
     eager, compiled = avp_fx.transform(model), avp_fx.transform(model, compile=True)
     with torch.no_grad():
         for rows, stance in ((3, "default"), (20, "fail_on_recompile")):
@@ -197,7 +215,9 @@ def test_compiled_and_eager_agree_with_no_recompilation():
             same(result, eager(x), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager"), avp_fx.stochastic])
+@pytest.mark.parametrize(
+    "wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager"), avp_fx.stochastic]
+)
 def test_wrapped_models_work(wrap, model, x):
     same(avp_fx.transform(wrap(model))(x), avp_fx.transform(model)(x))
 

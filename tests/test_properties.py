@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import avp_fx
-from tests.oracles import assert_agrees, assert_close_on_average, jacobian_covariance, mlp, tiled, whole_covariance
+from tests.oracles import (
+    assert_agrees,
+    assert_close_on_average,
+    jacobian_covariance,
+    mlp,
+    tiled,
+    whole_covariance,
+)
 from tests.strategies import ACROSS_ROWS, LINEAR, NOISE, NONLINEAR, OPERATORS, programs
 
 forms = st.sampled_from(["auto", "lowrank", "full"])
@@ -54,7 +61,9 @@ def test_taylor_with_full_covariance_is_the_jacobian_product(program):
     model.steps = tuple(step for step in model.steps if step[0] != "maximum")
     var = torch.full_like(x, rate)
     result = avp_fx.transform(model, method="taylor", cov="full")(avp_fx.Moments(x, var))
-    torch.testing.assert_close(whole_covariance(result), jacobian_covariance(model, x, var), atol=1e-8, rtol=1e-6)
+    torch.testing.assert_close(
+        whole_covariance(result), jacobian_covariance(model, x, var), atol=1e-8, rtol=1e-6
+    )
 
 
 @given(st.lists(st.integers(1, 6), min_size=3, max_size=5), st.floats(0.05, 0.7))
@@ -73,7 +82,11 @@ def test_taylor_applies_jacobians_between_dropouts(sizes, p):
     torch.testing.assert_close(result.covariance(), covariance)
 
 
-@given(programs(LINEAR | NONLINEAR, NOISE), st.sampled_from([{}, {"rank": 2}, {"cov": "full"}]), st.sampled_from([1, 2]))
+@given(
+    programs(LINEAR | NONLINEAR, NOISE),
+    st.sampled_from([{}, {"rank": 2}, {"cov": "full"}]),
+    st.sampled_from([1, 2]),
+)
 def test_covariance_is_symmetric_and_positive_semidefinite(program, options, dim):
     model, x = program.build()
     result = avp_fx.transform(model, **options)(x)

@@ -8,11 +8,20 @@ from tests.oracles import Function, assert_agrees, mlp, tiled
 
 @pytest.mark.parametrize("stratified", [False, True])
 def test_it_agrees_with_plain_sampling(stratified):
-    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Dropout2d(0.3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(), *mlp(16, 8, 3)).eval()
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3),
+        nn.Dropout2d(0.3),
+        nn.BatchNorm2d(4),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        *mlp(16, 8, 3),
+    ).eval()
     x = torch.randn(3, 1, 6, 6)
     result, samples = avp_fx.monte_carlo(model, samples=20000, stratified=stratified)(x), tiled(model, x)
     assert_agrees(result, samples, slack=0.02)
-    torch.testing.assert_close(result.covariance()[0], samples[:, 0].T.cov(), atol=0.05 * float(result.var[0].max()), rtol=0)
+    torch.testing.assert_close(
+        result.covariance()[0], samples[:, 0].T.cov(), atol=0.05 * float(result.var[0].max()), rtol=0
+    )
     torch.testing.assert_close(result.probs(), samples.softmax(-1).mean(0), atol=0.005, rtol=0)
 
 
@@ -28,7 +37,9 @@ def test_stratified_masks_of_different_entries_are_independent():
 
 
 def test_recurrent_dropout_is_sampled():
-    model = Function(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(3, 4, 2, batch_first=True, dropout=0.5)).eval()
+    model = Function(
+        lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(3, 4, 2, batch_first=True, dropout=0.5)
+    ).eval()
     x = torch.randn(2, 3, 3)
     assert_agrees(avp_fx.monte_carlo(model, 5000)(x), tiled(model, x, count=5000), slack=0.02)
 
@@ -56,5 +67,7 @@ def test_check_measures_a_known_error():
     # Four copies of each dropped value are summed, and the diagonal gives half the true deviation.
     model = Function(lambda self, x: self.drop(x).expand(4, -1, -1).sum(0), drop=nn.Dropout(0.5))
     report = avp_fx.check(avp_fx.transform(model, cov="diag"), torch.randn(20, 20), progress=False)
-    assert (report.mean_err, report.std_err, report.bias, report.low) == pytest.approx((0, 0.5, 0.5, 0.5), abs=0.02)
+    assert (report.mean_err, report.std_err, report.bias, report.low) == pytest.approx(
+        (0, 0.5, 0.5, 0.5), abs=0.02
+    )
     assert report.worth == pytest.approx(4, rel=0.1)

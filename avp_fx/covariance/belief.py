@@ -69,12 +69,12 @@ class Belief:
 
     def expected(self, bilinear: Map, other: "Belief") -> Tensor | None:
         """The mean of a bilinear function of the two tensors' deviations."""
-        return plus(_paired(bilinear, self.factor, other.factor), _paired(bilinear, self.sketch, other.sketch))
+        return plus(
+            _paired(bilinear, self.factor, other.factor), _paired(bilinear, self.sketch, other.sketch)
+        )
 
 
-def _paired(
-    bilinear: Map, first: Tensor | None, second: Tensor | None
-) -> Tensor | None:
+def _paired(bilinear: Map, first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None:
         return None
     # Sources take their columns in order, so the older tensor's columns are a prefix of the other's.

@@ -110,7 +110,9 @@ def along_dominant(sites: Mapping[int, Site]) -> Cases:
     span = (fourth - third.square()).clamp_min(1 + 1e-4)
     reach = (third.square() / 4 + span).sqrt()
     nodes = torch.cat([third / 2 - reach, torch.zeros_like(third), third / 2 + reach])
-    outer = 1 / (2 * reach * (reach + nodes.new_tensor([-0.5, 0, 0.5]).reshape(3, *[1] * (third.ndim - 1)) * third))
+    outer = 1 / (
+        2 * reach * (reach + nodes.new_tensor([-0.5, 0, 0.5]).reshape(3, *[1] * (third.ndim - 1)) * third)
+    )
     weights = torch.cat([outer[:1], 1 - 1 / span, outer[2:]])
     quadratic = (nodes.square() - third * nodes - 1) / (span - 1)
 

@@ -76,7 +76,9 @@ class Forward:
             self.fresh[step] = Source(fresh, rows, columns * linear.gain, how.shared)
         return self._joined(belief, self.fresh[step], how.fresh, step, is_noise=False)
 
-    def _joined(self, belief: Belief, source: Source, tracking: Tracking, step: int, is_noise: bool) -> Belief:
+    def _joined(
+        self, belief: Belief, source: Source, tracking: Tracking, step: int, is_noise: bool
+    ) -> Belief:
         if tracking != "exact":
             belief = replace(belief, diagonal=plus(belief.diagonal, source.var))
         if tracking == "diagonal":
@@ -90,7 +92,9 @@ class Forward:
             directions = F.pad(identity, [0, 0, self._exact_columns, 0])[:, None]
             self._exact_columns = directions.shape[0]
         if is_noise and step in self.cases.direction:
-            directions, self._drift[tracking] = self.cases.deflated(step, directions, self._drift.get(tracking))
+            directions, self._drift[tracking] = self.cases.deflated(
+                step, directions, self._drift.get(tracking)
+            )
             values = source.variables.scatter(directions)[:, None]
         else:
             values = source.arranged(directions)
@@ -113,7 +117,9 @@ def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment) 
         variances = [x.zeros() if x.diagonal is None else x.diagonal for x in operands]
         diagonal = coarsely(linear.spread, *variances) if how.heavy else linear.spread(*variances)
     if ranks := [x.sketch.shape[0] for x in operands if x.sketch is not None]:
-        sketch = coarsely(linear.push, *(x.zeros(ranks[0]) if x.sketch is None else x.sketch for x in operands))
+        sketch = coarsely(
+            linear.push, *(x.zeros(ranks[0]) if x.sketch is None else x.sketch for x in operands)
+        )
     if any(x.private is not None for x in operands):
         private = linear.spread(operands[0].private)
     if how.rescales and diagonal is not None and sketch is not None:

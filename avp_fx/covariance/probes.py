@@ -20,7 +20,9 @@ def probes(block: Sequence[int], rank: int, sets: int, salt: int, like: Tensor) 
     average, and exactly for near neighbours, which never share a column. An entry's column and
     sign depend on its indices alone, so a longer sequence extends a shorter one's probes.
     """
-    signed = COLUMNS([size for size in block if not (isinstance(size, int) and size == 1)], rank, sets, salt, like.device)
+    signed = COLUMNS(
+        [size for size in block if not (isinstance(size, int) and size == 1)], rank, sets, salt, like.device
+    )
     column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None, None]
     return (signed.sign() * (signed.abs() == column)).to(like.dtype)
 
@@ -47,10 +49,14 @@ _remembered = lru_cache(maxsize=1024)(torch.inference_mode(False)(signed_columns
 @torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
 def _columns(sizes: Sequence[int], rank: int, sets: int, salt: int, device: torch.device) -> Tensor:
     """One node to trace, and worked out once for each sequence length."""
-    return (_remembered if math.prod(sizes) <= 2**18 else signed_columns)(tuple(sizes), rank, sets, salt, device).clone()
+    return (_remembered if math.prod(sizes) <= 2**18 else signed_columns)(
+        tuple(sizes), rank, sets, salt, device
+    ).clone()
 
 
-_columns.register_fake(lambda sizes, _, sets, __, device: torch.empty(sets, math.prod(sizes), dtype=torch.int16, device=device))
+_columns.register_fake(
+    lambda sizes, _, sets, __, device: torch.empty(sets, math.prod(sizes), dtype=torch.int16, device=device)
+)
 COLUMNS = torch.ops.avp_fx.signed_columns.default
 
 
@@ -72,7 +78,10 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
     widths = [min(1024, dimensions - start) for start in range(0, dimensions, 1024)]
     engines = [SobolEngine(width, scramble=True, seed=seed) for seed, width in enumerate(widths)]
     shuffle = torch.Generator().manual_seed(0)
-    blocks = [e.draw(count // 2, dtype=torch.float64)[torch.randperm(count // 2, generator=shuffle)] for e in engines]
+    blocks = [
+        e.draw(count // 2, dtype=torch.float64)[torch.randperm(count // 2, generator=shuffle)]
+        for e in engines
+    ]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
     if 4 * dimensions <= count:
         values, vectors = torch.linalg.eigh(half.T @ half / len(half))

@@ -61,7 +61,9 @@ class Rows:
 
     def tile(self, columns: Tensor) -> Tensor:
         """Columns (*lead, block size) as deviations that are the same in each row."""
-        return self.scatter(columns.reshape(*columns.shape[:-1], *[1] * len(self.positions), columns.shape[-1]))
+        return self.scatter(
+            columns.reshape(*columns.shape[:-1], *[1] * len(self.positions), columns.shape[-1])
+        )
 
     def _moved(self, lead: int) -> list[int]:
         return [lead + place for place in self.positions]

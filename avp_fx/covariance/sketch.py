@@ -53,7 +53,9 @@ def rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
 def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
     pool, resize = _RESAMPLERS[space]
     window = [min(NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
-    above, below = (pool(t.expand_as(seen).flatten(0, -space - 2), window, ceil_mode=True) for t in (seen, diagonal))
+    above, below = (
+        pool(t.expand_as(seen).flatten(0, -space - 2), window, ceil_mode=True) for t in (seen, diagonal)
+    )
     return resize(above / (below + TINY), seen.shape[-space:], False).reshape(seen.shape)
 
 

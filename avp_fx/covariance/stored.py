@@ -74,7 +74,9 @@ class Correlation:
 
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
-        return self if self._is_relative else replace(self, gain=gain if self.gain is None else gain * self.gain)
+        return (
+            self if self._is_relative else replace(self, gain=gain if self.gain is None else gain * self.gain)
+        )
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""
@@ -110,10 +112,14 @@ class Correlation:
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
         whole = self.as_factor(var)
-        entry, block, place = (label.unique(return_inverse=True)[1] for label in self._labels(var, expand=False))
+        entry, block, place = (
+            label.unique(return_inverse=True)[1] for label in self._labels(var, expand=False)
+        )
         if bool(place.any()):
             raise _untracked()
-        latent = torch.randn(count, len(whole.columns), int(block.max()) + 1, dtype=var.dtype, device=var.device)
+        latent = torch.randn(
+            count, len(whole.columns), int(block.max()) + 1, dtype=var.dtype, device=var.device
+        )
         own = torch.randn(count, var.numel(), dtype=var.dtype, device=var.device)[:, entry]
         return whole._response(latent[:, :, block]) + own * root(whole._rest(var))
 
@@ -128,7 +134,9 @@ class Correlation:
 
     def _rest(self, var: Tensor) -> Tensor:
         squares = self.columns.square()
-        explained = squares.sum(0) if self.scales is None else torch.einsum("r...,r...->...", squares, self.scales)
+        explained = (
+            squares.sum(0) if self.scales is None else torch.einsum("r...,r...->...", squares, self.scales)
+        )
         return (var - (explained if self.gain is None else explained * self.gain.square())).clamp_min(0)
 
     def _labels(self, var: Tensor, expand: bool = True) -> Any:
@@ -152,7 +160,12 @@ class Correlation:
 
 def _flatten(correlation: Correlation) -> tuple[list[Tensor], tuple[Any, ...]]:
     tensors = {name: value for name, value in vars(correlation).items() if isinstance(value, Tensor)}
-    return list(tensors.values()), (tuple(tensors), correlation.kind, correlation.independent, correlation.untracked)
+    return list(tensors.values()), (
+        tuple(tensors),
+        correlation.kind,
+        correlation.independent,
+        correlation.untracked,
+    )
 
 
 def _unflatten(tensors: Any, context: Any) -> Correlation:
@@ -177,7 +190,9 @@ def from_gram(gram: Tensor, rows: Rows) -> Correlation:
 def from_matrix(matrix: Tensor, operand_var: Tensor, axis: int, independent: tuple[int, ...]) -> Correlation:
     """W D Wᵀ along `axis`, left unevaluated: it costs nothing until someone asks."""
     ndim = operand_var.ndim
-    columns = matrix.mT.clone().reshape(matrix.shape[1], *[1] * axis, matrix.shape[0], *[1] * (ndim - axis - 1))
+    columns = matrix.mT.clone().reshape(
+        matrix.shape[1], *[1] * axis, matrix.shape[0], *[1] * (ndim - axis - 1)
+    )
     untracked = tuple(other for other in range(ndim) if other != axis and other not in independent)
     scales = operand_var.movedim(axis, 0).unsqueeze(axis + 1)
     return Correlation(columns, scales, independent=independent, untracked=untracked)
@@ -192,12 +207,22 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     first, shapes = parts[0], [var.shape for var in variances]
 
     def cat(stacks: Sequence[Any]) -> Tensor:
-        return torch.cat([stack.expand(len(stack), *shape) for stack, shape in zip(stacks, shapes, strict=True)], 1)
+        return torch.cat(
+            [stack.expand(len(stack), *shape) for stack, shape in zip(stacks, shapes, strict=True)], 1
+        )
 
     if first.kind == "samples":
         count = min(len(part.columns) for part in parts)
         return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    alike = len({(part.kind, part.independent, part.untracked, len(part.columns), part.scales is None) for part in parts}) == 1
+    alike = (
+        len(
+            {
+                (part.kind, part.independent, part.untracked, len(part.columns), part.scales is None)
+                for part in parts
+            }
+        )
+        == 1
+    )
     if alike and 0 in first.independent and first.labels is None:
         gain = None if first.gain is None else torch.cat([part.gain for part in parts])  # type: ignore[misc]
         if first.scales is None:
@@ -208,7 +233,9 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     labels = [part._labels(var) for part, var in zip(parts, variances, strict=True)]
     starts = accumulate((int(own.max()) + 1 for own in labels), initial=0)
     labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
-    return Correlation(cat([F.pad(x, [0, 0] * (x.ndim - 1) + [0, count - len(x)]) for x in factors]), labels=cat(labels))
+    return Correlation(
+        cat([F.pad(x, [0, 0] * (x.ndim - 1) + [0, count - len(x)]) for x in factors]), labels=cat(labels)
+    )
 
 
 def independent_deviations(var: Tensor, dim: int, count: int) -> Iterator[Tensor]:

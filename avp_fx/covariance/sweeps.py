@@ -41,7 +41,9 @@ def cotangents(tape: Mapping[int, Record], anchors: Mapping[int, Rows]) -> Itera
         if (cotangent := waiting.pop(step, None)) is None:
             continue
         yield step, cotangent
-        pulled = _transposed(record.push, [tape[operand].mean for operand in record.operands], coarse(cotangent))
+        pulled = _transposed(
+            record.push, [tape[operand].mean for operand in record.operands], coarse(cotangent)
+        )
         for operand, part in zip(record.operands, pulled, strict=True):
             waiting[operand] = fine(waiting[operand] + part if operand in waiting else part)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from avp_fx.rules import gaussian
 from avp_fx.rules.gaussian import Matched
-from avp_fx.rules.pointwise import X, Formula, from_formula, from_function, matched
+from avp_fx.rules.pointwise import Formula, X, from_formula, from_function, matched
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import Random, Refusal, Step
 
@@ -34,7 +34,7 @@ _FORMULAS: dict[Any, Formula] = {
     aten.clamp_max.default: lambda max: _clamp(None, max),
     aten.hardsigmoid.default: _clamp(-3, 3) / 6 + 0.5,
     aten.hardswish.default: X * (_clamp(-3, 3) + 3) / 6,
-    aten.threshold.default: lambda threshold, value: Piecewise((X, X > threshold), (value, True)),
+    aten.threshold.default: lambda threshold, value: Piecewise((X, threshold < X), (value, True)),
 }
 for _op, _formula in _FORMULAS.items():
     rule(_op, pointwise=True)(from_formula(_formula))

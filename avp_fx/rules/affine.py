@@ -35,7 +35,10 @@ def weighted_sum(*terms: tuple[Any, Any]) -> Step:
 
     def weighted(power: int) -> Map:
         def apply(*values: Tensor) -> Tensor:
-            parts = [scaled(fit(t), w if power == 1 else w * w) for (w, _, fit), t in zip(varying, values, strict=True)]
+            parts = [
+                scaled(fit(t), w if power == 1 else w * w)
+                for (w, _, fit), t in zip(varying, values, strict=True)
+            ]
             return sum(parts[1:], parts[0])
 
         return apply
@@ -61,7 +64,10 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
     def chosen(keeps_fixed: bool) -> Map:
         def apply(*values: Tensor) -> Tensor:
             queue = iter(values)
-            sides = [broadcaster(x, shape)(next(queue)) if isinstance(x, Random) else x if keeps_fixed else 0.0 for x in (a, b)]
+            sides = [
+                broadcaster(x, shape)(next(queue)) if isinstance(x, Random) else x if keeps_fixed else 0.0
+                for x in (a, b)
+            ]
             return torch.where(condition, *sides)
 
         return apply
@@ -70,7 +76,9 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
     return linear(operands, reads, chosen(False), chosen(False), chosen(True), adds_operands=False)
 
 
-rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor, pointwise=True)(lambda x, mask, value: _where(mask, value, x))
+rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor, pointwise=True)(
+    lambda x, mask, value: _where(mask, value, x)
+)
 
 
 def reduced_axes(x: Random | Tensor, dims: int | Sequence[int] | None) -> list[int]:
@@ -78,7 +86,9 @@ def reduced_axes(x: Random | Tensor, dims: int | Sequence[int] | None) -> list[i
     return sorted(dim % x.ndim - x.ndim for dim in chosen) if x.ndim else []
 
 
-def _sum(x: Random, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, average: bool) -> Step:
+def _sum(
+    x: Random, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, average: bool
+) -> Step:
     if dtype is not None and not dtype.is_floating_point:
         raise Refusal(f"a random value is cast to {dtype}, which has no derivative")
     axes = reduced_axes(x, dims)
@@ -93,8 +103,12 @@ def _sum(x: Random, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtyp
     return linear([x], [aligned(x, axes) if keepdim else without(x, axes, axes)], push, spread)
 
 
-rule(aten.sum.default, aten.sum.dim_IntList)(lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, False))
-rule(aten.mean.default, aten.mean.dim)(lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, True))
+rule(aten.sum.default, aten.sum.dim_IntList)(
+    lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, False)
+)
+rule(aten.mean.default, aten.mean.dim)(
+    lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, True)
+)
 
 
 @rule(aten.cumsum.default)
@@ -106,7 +120,9 @@ def _cumsum(x: Random, dim: int, dtype: torch.dtype | None = None) -> Step:
 
 
 @decomposition(aten.var_mean.correction)
-def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+def _var_mean(
+    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
     axes = reduced_axes(x, dim)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     return (x - x.mean(axes, keepdim=True)).pow(2).sum(axes, keepdim) / freedom, x.mean(axes, keepdim)

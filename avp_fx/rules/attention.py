@@ -40,4 +40,8 @@ def attention(
 
 def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
     *front, groups, length, width = x.shape
-    return x.unsqueeze(-3).expand(*front, groups, heads // groups, length, width).reshape(*front, heads, length, width)
+    return (
+        x.unsqueeze(-3)
+        .expand(*front, groups, heads // groups, length, width)
+        .reshape(*front, heads, length, width)
+    )

@@ -1,7 +1,6 @@
 """`register_rule`: how users add an operator."""
 
 from collections.abc import Callable
-from typing import Any
 
 import sympy
 from torch import Tensor

@@ -11,18 +11,24 @@ from avp_fx.private import pytree
 from avp_fx.rules.step import Random, Reads, Step, lead
 
 
-def by_autodiff(function: Callable[..., Tensor], carried: Sequence[dict[int, int]], *args: Any, **kwargs: Any) -> Step:
+def by_autodiff(
+    function: Callable[..., Tensor], carried: Sequence[dict[int, int]], *args: Any, **kwargs: Any
+) -> Step:
     """`carried` gives, for each random operand, the axes that the operator is known to leave apart."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     operands = [leaf for leaf in leaves if isinstance(leaf, Random)]
 
     def call(*values: Tensor) -> Tensor:
         queue = iter(values)
-        args, kwargs = pytree.tree_unflatten([next(queue) if isinstance(x, Random) else x for x in leaves], structure)
+        args, kwargs = pytree.tree_unflatten(
+            [next(queue) if isinstance(x, Random) else x for x in leaves], structure
+        )
         return function(*args, **kwargs)
 
     def linearize() -> Linearization:
-        cases = [torch.func.vjp(call, *means) for means in zip(*(x.mean.unbind() for x in operands), strict=True)]
+        cases = [
+            torch.func.vjp(call, *means) for means in zip(*(x.mean.unbind() for x in operands), strict=True)
+        ]
         # Forward mode is missing for many operators; the transpose of the transpose is not.
         tangents = [torch.func.vjp(case[1], case[0])[1] for case in cases]
 

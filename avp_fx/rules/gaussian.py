@@ -59,7 +59,9 @@ def piecewise(mean: Tensor, var: Tensor, knots: Sequence[float], pieces: Sequenc
     expansions = [_shifted(piece, mean) for piece in pieces]
     value, slope = expansions[0][:2]
     for knot, expansion in zip(knots, expansions[1:], strict=True):
-        value, slope = (torch.where(mean > knot, new, old) for new, old in zip(expansion, (value, slope), strict=False))
+        value, slope = (
+            torch.where(mean > knot, new, old) for new, old in zip(expansion, (value, slope), strict=False)
+        )
     # Integrate what the tangent at the mean leaves over: it is small wherever the mass is.
     edges = [standardised(knot - mean, std) for knot in knots]
     first = moment = second = torch.zeros_like(mean)
@@ -78,7 +80,11 @@ def _shifted(piece: Polynomial, at: Tensor) -> list[Tensor]:
     """The coefficients of the same polynomial in x − at; at least two."""
     shifted = []
     for order in range(max(2, len(piece))):
-        terms = (c * math.comb(power, order) * at ** (power - order) for power, c in enumerate(piece) if c and power >= order)
+        terms = (
+            c * math.comb(power, order) * at ** (power - order)
+            for power, c in enumerate(piece)
+            if c and power >= order
+        )
         shifted.append(sum(terms, torch.zeros_like(at)))
     return shifted
 
@@ -93,7 +99,9 @@ def _partial_moments(low: Tensor | None, high: Tensor | None, count: int, like: 
             return zero, [zero] * count
         inside = edge.abs() < standardised(zero + math.inf, zero + 1)
         tail = upper_tail(edge.abs()) * inside
-        return torch.where(edge >= 0, tail, -tail) * sign, [edge**k * density(edge) * inside for k in range(count)]
+        return torch.where(edge >= 0, tail, -tail) * sign, [
+            edge**k * density(edge) * inside for k in range(count)
+        ]
 
     (from_low, at_low), (from_high, at_high) = beyond(low, 1), beyond(high, -1)
     holds_mean = (zero == 0 if low is None else low < 0) & (zero == 0 if high is None else high >= 0)
@@ -145,7 +153,9 @@ def _grid(points: int, like: Tensor) -> tuple[Tensor, Tensor]:
     heights = [math.exp(-node * node / 2) for node in nodes]
     total = sum(heights)
     scale = math.sqrt(total / sum(height * node * node for height, node in zip(heights, nodes, strict=True)))
-    z, weights = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]]).reshape(2, -1, *[1] * like.ndim)
+    z, weights = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]]).reshape(
+        2, -1, *[1] * like.ndim
+    )
     return z, weights
 
 
@@ -156,7 +166,9 @@ def expectation(function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor,
     return sum(terms, torch.zeros_like(mean))
 
 
-def integrated(function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int, one_signed: bool) -> Matched:
+def integrated(
+    function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int, one_signed: bool
+) -> Matched:
     """Any pointwise function, on an even grid, which copes with kinks better than Gauss–Hermite does.
 
     A function with a pole or an edge at zero (`one_signed`) sees x as log-normal, which stays on its side.

@@ -56,7 +56,9 @@ def _index(x: Random, indices: Sequence[Tensor | None]) -> Step:
 def _gather(x: Random, dim: int, index: Tensor, sparse_grad: bool = False) -> Step:
     require_fixed(index=index)
     axis = x.axis(dim)
-    return moves(x, aligned(x, [axis], summed=()), lambda t: t.gather(axis, index.expand(*lead(t, x), *index.shape)))
+    return moves(
+        x, aligned(x, [axis], summed=()), lambda t: t.gather(axis, index.expand(*lead(t, x), *index.shape))
+    )
 
 
 def _scatters(base: Any, dim: int, source: Any, scatter: Any, adds: bool) -> Step:
@@ -84,7 +86,9 @@ def _scatter_value(base: Tensor, dim: int, index: Tensor, value: float) -> Tenso
 
 
 @decomposition(aten.scatter_reduce.two)
-def _scatter_reduce(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+def _scatter_reduce(
+    base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Any:
     if reduce not in ("sum", "mean"):
         return NotImplemented
     hits = base.new_zeros(base.shape).scatter_add(dim, index, source.new_ones(source.shape))
@@ -105,7 +109,9 @@ def _index_add(base: Any, dim: int, index: Tensor, source: Any, alpha: float = 1
 
 
 @decomposition(aten.index_put.default)
-def _index_put(base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+def _index_put(
+    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Any:
     masks = [index for index in indices if index is not None and index.dtype == torch.bool]
     if masks and len(indices) == 1 and values.numel() == 1:
         mask = masks[0].reshape(*masks[0].shape, *[1] * (base.ndim - masks[0].ndim))
@@ -118,7 +124,9 @@ def _index_put(base: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
     for dim in used:
         flat = flat * base.shape[dim] + indices[dim] % base.shape[dim]  # type: ignore[operator]
     sizes = [base.shape[dim] for dim in kept]
-    source = values.expand(*sizes[:place], *flat.shape, *sizes[place:]).reshape(*sizes[:place], -1, *sizes[place:])
+    source = values.expand(*sizes[:place], *flat.shape, *sizes[place:]).reshape(
+        *sizes[:place], -1, *sizes[place:]
+    )
     order = [*kept[:place], *used, *kept[place:]]
     moved = base.permute(order)
     into = moved.flatten(place, place + len(used) - 1)

@@ -38,7 +38,12 @@ def merges(arguments: Sequence[Any], reads: Sequence[Reads], merge: Callable[...
     def merged(fixed: Map) -> Map:
         def apply(*values: Tensor) -> Tensor:
             front, queue = lead(values[0], operands[0]), iter(values)
-            return merge(*(next(queue) if isinstance(x, Random) else fixed(x).expand(*front, *x.shape) for x in arguments))
+            return merge(
+                *(
+                    next(queue) if isinstance(x, Random) else fixed(x).expand(*front, *x.shape)
+                    for x in arguments
+                )
+            )
 
         return apply
 
@@ -192,7 +197,9 @@ def _pad(x: Random, pad: Sequence[int], mode: str = "constant", value: float | N
 
 
 for _mode, _name in (("reflect", "reflection"), ("replicate", "replication")):
-    rule(*(getattr(aten, f"{_name}_pad{n}d") for n in (1, 2, 3)))(lambda x, pad, mode=_mode: _pad(x, pad, mode))
+    rule(*(getattr(aten, f"{_name}_pad{n}d") for n in (1, 2, 3)))(
+        lambda x, pad, mode=_mode: _pad(x, pad, mode)
+    )
 
 
 @rule(aten.cat.default)
@@ -232,7 +239,9 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @decomposition(aten.split_with_sizes.default)
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    return [aten.slice.Tensor(x, dim, sum(sizes[:part]), sum(sizes[: part + 1])) for part in range(len(sizes))]
+    return [
+        aten.slice.Tensor(x, dim, sum(sizes[:part]), sum(sizes[: part + 1])) for part in range(len(sizes))
+    ]
 
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
@@ -248,7 +257,9 @@ decomposition(aten.copy.default)(lambda old, new, non_blocking=False: new.to(old
 @decomposition(aten.pixel_shuffle)
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *front, channels, height, width = x.shape
-    cells = x.reshape(*front, channels // factor**2, factor, factor, height, width).movedim((-4, -3), (-3, -1))
+    cells = x.reshape(*front, channels // factor**2, factor, factor, height, width).movedim(
+        (-4, -3), (-3, -1)
+    )
     return cells.reshape(*front, channels // factor**2, height * factor, width * factor)
 
 

@@ -40,7 +40,9 @@ def uniform(like: Tensor) -> Tensor:
 for _op in (drop, gaussian, uniform):
     _op.register_fake(lambda like, *_: like.new_empty(like.shape))
 
-DROP, GAUSSIAN, UNIFORM = (getattr(torch.ops.avp_fx, name).default for name in ("drop", "gaussian", "uniform"))
+DROP, GAUSSIAN, UNIFORM = (
+    getattr(torch.ops.avp_fx, name).default for name in ("drop", "gaussian", "uniform")
+)
 NOISE = (DROP, GAUSSIAN, UNIFORM)
 
 

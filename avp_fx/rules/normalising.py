@@ -69,7 +69,9 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 @decomposition(aten.layer_norm.default)
-def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
     return _affine(normalise(x, list(range(-len(shape), 0)), eps, True), weight, bias)
 
 
@@ -80,17 +82,25 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | 
 
 
 @decomposition(aten.group_norm.default)
-def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+def _group_norm(
+    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    return _affine(normalise(grouped, list(range(1 - x.ndim, 0)), eps, True).reshape(x.shape), weight, bias, x.ndim - 2)
+    return _affine(
+        normalise(grouped, list(range(1 - x.ndim, 0)), eps, True).reshape(x.shape), weight, bias, x.ndim - 2
+    )
 
 
-def batch_norm_as_affine(weight: Any, bias: Any, mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def batch_norm_as_affine(
+    weight: Any, bias: Any, mean: Tensor, var: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     scale = _affine((var + eps).rsqrt(), weight, None)
     return scale, _affine(-mean * scale, None, bias)
 
 
-def _by_statistics(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes: list[int] | None, eps: float) -> Tensor:
+def _by_statistics(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes: list[int] | None, eps: float
+) -> Tensor:
     """Normalises over `axes`, or with None by the running statistics."""
     if axes is None:
         scale, shift = batch_norm_as_affine(weight, bias, mean, var, eps)
@@ -99,23 +109,35 @@ def _by_statistics(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes:
 
 
 @decomposition(aten.instance_norm.default)
-def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool) -> Tensor:
+def _instance_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool
+) -> Tensor:
     return _by_statistics(x, weight, bias, mean, var, list(range(2 - x.ndim, 0)) if own else None, eps)
 
 
 @decomposition(aten.batch_norm.default)
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool) -> Tensor:
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool
+) -> Tensor:
     return _by_statistics(x, weight, bias, mean, var, [-x.ndim, *range(2 - x.ndim, 0)] if own else None, eps)
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
-def _batch_norm_in_eval(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, _: float, eps: float) -> Any:
+def _batch_norm_in_eval(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, _: float, eps: float
+) -> Any:
     return _by_statistics(x, weight, bias, mean, var, None, eps), mean, var
 
 
 @decomposition(aten._native_batch_norm_legit.no_stats)
-def _batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
-    return _batch_norm(x, weight, bias, None, None, True, momentum, eps, False), x.new_empty(0), x.new_empty(0)
+def _batch_norm_without_statistics(
+    x: Tensor, weight: Any, bias: Any, _: bool, momentum: float, eps: float
+) -> Any:
+    return (
+        _batch_norm(x, weight, bias, None, None, True, momentum, eps, False),
+        x.new_empty(0),
+        x.new_empty(0),
+    )
 
 
 @dataclass(frozen=True)
@@ -167,7 +189,9 @@ def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
         moments = _softmax_moments(x, axis)
         push, spread = _centring(moments.slope / (moments.slope.sum(axis, keepdim=True) + TINY), axis)
         slope = moments.slope
-        return Linearization(moments.mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), moments.fresh)
+        return Linearization(
+            moments.mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), moments.fresh
+        )
 
     return Step("nonlinear", [aligned(x, [axis])], linearize)
 
@@ -208,7 +232,10 @@ def _logsumexp(x: Random, dim: Sequence[int], keepdim: bool) -> Step:
     def linearize() -> Linearization:
         mean, weights, fresh = _logsumexp_moments(x, axis)
         return Linearization(
-            mean, lambda d: (weights * d).sum(axis, True), lambda v: (weights.square() * v).sum(axis, True), fresh
+            mean,
+            lambda d: (weights * d).sum(axis, True),
+            lambda v: (weights.square() * v).sum(axis, True),
+            fresh,
         )
 
     return Step("nonlinear", [aligned(x, [axis])], linearize)

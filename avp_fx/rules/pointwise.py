@@ -37,7 +37,9 @@ def matched(x: Random, match: Matcher, *others: Any) -> Step:
     return Step("nonlinear", [aligned(x)], linearize)
 
 
-def by_quadrature(function: Callable[[Tensor], Tensor], smooth: bool = True, one_signed: bool = False) -> Matcher:
+def by_quadrature(
+    function: Callable[[Tensor], Tensor], smooth: bool = True, one_signed: bool = False
+) -> Matcher:
     points = SMOOTH_POINTS if smooth else ROUGH_POINTS
     return lambda mean, var: gaussian.integrated(function, mean, var, points, one_signed)
 
@@ -84,7 +86,9 @@ def _pieces(expression: sympy.Expr) -> tuple[list[float], list[sympy.Expr]]:
     """The points where the expression changes form, and its form between them."""
     folded = sympy.piecewise_fold(expression.rewrite(sympy.Piecewise))
     relations = folded.atoms(sympy.core.relational.Relational)
-    knots = sorted({float(at) for relation in relations for at in sympy.solve(relation.lhs - relation.rhs, X)})
+    knots = sorted(
+        {float(at) for relation in relations for at in sympy.solve(relation.lhs - relation.rhs, X)}
+    )
     edges = [knots[0] - 2, *knots, knots[-1] + 2] if knots else [-1, 1]
     inside = [(low + high) / 2 for low, high in pairwise(edges)]
     return knots, [folded.xreplace({r: r.subs(X, point) for r in relations}) for point in inside]
@@ -99,7 +103,9 @@ def _evaluated(x: Tensor, knots: list[float], branches: list[Any]) -> Tensor:
     return result
 
 
-def curve(function: Callable[..., Tensor], x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool) -> Tensor:
+def curve(
+    function: Callable[..., Tensor], x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool
+) -> Tensor:
     """Several pointwise operators on one random tensor, as one function."""
     return function(x, *fixed)
 
@@ -110,7 +116,9 @@ def line(function: Callable[..., Tensor], x: Tensor, *fixed: Tensor) -> Tensor:
 
 
 @rule(curve, pointwise=True)
-def _curve(function: Callable[..., Tensor], x: Random, *fixed: Tensor, smooth: bool, one_signed: bool) -> Step:
+def _curve(
+    function: Callable[..., Tensor], x: Random, *fixed: Tensor, smooth: bool, one_signed: bool
+) -> Step:
     return from_function(function, smooth, one_signed)(x, *fixed)
 
 
@@ -120,6 +128,8 @@ def _line(function: Callable[..., Tensor], x: Random, *fixed: Tensor) -> Step:
 
     def linearize() -> Linearization:
         slope = gaussian.derivative(lambda t: function(t, *fixed), fit(x.mean))
-        return Linearization(function(fit(x.mean), *fixed), lambda d: slope * fit(d), lambda v: slope.square() * fit(v))
+        return Linearization(
+            function(fit(x.mean), *fixed), lambda d: slope * fit(d), lambda v: slope.square() * fit(v)
+        )
 
     return Step("linear", [aligned(x)], linearize)

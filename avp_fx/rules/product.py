@@ -22,7 +22,9 @@ from avp_fx.rules.step import Random, Reads, Step, aligned, batched, lifted, lin
 aten = torch.ops.aten
 
 
-def two_slopes(a: Random, b: Random, slopes: tuple[Tensor, Tensor], covariance: Tensor | None) -> tuple[Map, Map]:
+def two_slopes(
+    a: Random, b: Random, slopes: tuple[Tensor, Tensor], covariance: Tensor | None
+) -> tuple[Map, Map]:
     """`push` and `spread` for slope·δa + slope·δb, entry by entry, where a and b may be correlated."""
 
     def spread(var_a: Tensor, var_b: Tensor) -> Tensor:
@@ -58,7 +60,13 @@ def _mul(first: Any, second: Any) -> Step:
         slopes = two_slopes(a, b, (b.mean, a.mean), covariance)
         return on_lifted(Linearization(mean, *slopes, fresh), [first, second], ndim)
 
-    return Step("nonlinear", [aligned(first), aligned(second)], linearize, adds_operands=first.first_order, bilinear=True)
+    return Step(
+        "nonlinear",
+        [aligned(first), aligned(second)],
+        linearize,
+        adds_operands=first.first_order,
+        bilinear=True,
+    )
 
 
 @decomposition(aten.div.Tensor, aten.div.Scalar)
@@ -122,7 +130,9 @@ def _with_bias(step: Step, bias: Tensor | None, trailing: int = 0) -> Step:
 
 
 def _with_matrix(step: Step, weight: Tensor) -> Step:
-    return replace(step, linearize=lambda: replace(step.linearize(), matrix=weight.flatten(1)), has_matrix=True)
+    return replace(
+        step, linearize=lambda: replace(step.linearize(), matrix=weight.flatten(1)), has_matrix=True
+    )
 
 
 @rule(aten.linear.default)
@@ -164,7 +174,9 @@ def _convolution(
     positions = tuple(range(-space, 0))
 
     def convolve(a: Tensor, w: Tensor, copies: int = 1) -> Tensor:
-        return aten.convolution(a, w, None, stride, padding, dilation, transposed, output_padding, groups * copies)
+        return aten.convolution(
+            a, w, None, stride, padding, dilation, transposed, output_padding, groups * copies
+        )
 
     def product(a: Tensor, w: Tensor) -> Tensor:
         if w.ndim == weight.ndim:
@@ -181,14 +193,20 @@ def _convolution(
     per_channel = groups > 1 and groups == x.shape[1] and weight.shape[:2] == (groups, 1)
     mixed = [*([] if per_channel else [-space - 1]), *(() if pointwise else positions)]
     strided = positions if any(step != 1 for step in stride) else ()
-    over_weight = Reads(summed=frozenset(axis for axis in range(-weight.ndim, 0) if axis != transposed - weight.ndim))
-    step = _bilinear(x, weight, product, (aligned(x, mixed, renumbered=strided), over_weight), positions=positions)
+    over_weight = Reads(
+        summed=frozenset(axis for axis in range(-weight.ndim, 0) if axis != transposed - weight.ndim)
+    )
+    step = _bilinear(
+        x, weight, product, (aligned(x, mixed, renumbered=strided), over_weight), positions=positions
+    )
     if pointwise and not strided and groups == 1 and not isinstance(weight, Random):
         step = _with_matrix(step, weight)
     return _with_bias(step, bias, space)
 
 
-def _general(x: Tensor, weight: Tensor, bias: Any, sizes: Sequence[Any], transposed: bool, groups: int) -> Tensor:
+def _general(
+    x: Tensor, weight: Tensor, bias: Any, sizes: Sequence[Any], transposed: bool, groups: int
+) -> Tensor:
     if x.ndim < weight.ndim:
         return _general(x[None], weight, bias, sizes, transposed, groups)[0]
     stride, padding, dilation, extra = (per_axis(size, weight.ndim - 2) for size in sizes)
@@ -197,14 +215,24 @@ def _general(x: Tensor, weight: Tensor, bias: Any, sizes: Sequence[Any], transpo
 
 @decomposition(aten.conv1d, aten.conv2d, aten.conv3d)
 def _conv(
-    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Tensor:
     if padding == "same":
-        reach = [d * (k - 1) for d, k in zip(per_axis(dilation, weight.ndim - 2), weight.shape[2:], strict=True)]
+        reach = [
+            d * (k - 1) for d, k in zip(per_axis(dilation, weight.ndim - 2), weight.shape[2:], strict=True)
+        ]
         if any(total % 2 for total in reach):
             x = F.pad(x, [side for total in reversed(reach) for side in (0, total % 2)])
         padding = [total // 2 for total in reach]
-    return _general(x, weight, bias, (stride, 0 if padding == "valid" else padding, dilation, 0), False, groups)
+    return _general(
+        x, weight, bias, (stride, 0 if padding == "valid" else padding, dilation, 0), False, groups
+    )
 
 
 @decomposition(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)

@@ -94,7 +94,15 @@ def _unrolled(
     return torch.cat(sequences, -1), *(torch.stack(parts) for parts in zip(*finals, strict=True))
 
 
-def _one_step(cell: Cell, x: Tensor, start: Any, w_input: Tensor, w_hidden: Tensor, b_input: Any = None, b_hidden: Any = None) -> Any:
+def _one_step(
+    cell: Cell,
+    x: Tensor,
+    start: Any,
+    w_input: Tensor,
+    w_hidden: Tensor,
+    b_input: Any = None,
+    b_hidden: Any = None,
+) -> Any:
     state = (start,) if isinstance(start, Tensor) else tuple(start)
     state = cell(F.linear(x, w_input, b_input), F.linear(state[0], w_hidden, b_hidden), state)
     return state[0] if isinstance(start, Tensor) else state

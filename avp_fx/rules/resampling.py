@@ -22,7 +22,9 @@ def per_axis(value: int | Sequence[int], space: int) -> list[int]:
     return values * space if len(values) == 1 else values
 
 
-def _over_space(x: Random, space: int, push: Map, spread: Map, overlaps: bool = True, sums: bool = True) -> Step:
+def _over_space(
+    x: Random, space: int, push: Map, spread: Map, overlaps: bool = True, sums: bool = True
+) -> Step:
     axes = tuple(range(-space, 0))
     reads = aligned(x, axes if overlaps else (), summed=axes if sums else (), renumbered=axes)
     return linear([x], [reads], batched(push, space + 1), batched(spread, space + 1), positions=axes)
@@ -46,7 +48,9 @@ def _avg_pool(
         ones = v.new_ones(1, 1, *v.shape[-space:])
         return pool(v) * (pool(ones) / pool(ones, 1))
 
-    overlaps = any(s < k for s, k in zip(per_axis(stride or kernel, space), per_axis(kernel, space), strict=True))
+    overlaps = any(
+        s < k for s, k in zip(per_axis(stride or kernel, space), per_axis(kernel, space), strict=True)
+    )
     return _over_space(x, space, pool, spread, overlaps)
 
 
@@ -70,7 +74,9 @@ def _adaptive_as_plain(x: Tensor, size: Sequence[int]) -> Any:
     if all(wanted == 1 for wanted in size):
         return x.mean(list(range(-len(size), 0)), keepdim=True)
     given = x.shape[-len(size) :]
-    if all(isinstance(n, int) for n in (*given, *size)) and not any(n % m for n, m in zip(given, size, strict=True)):
+    if all(isinstance(n, int) for n in (*given, *size)) and not any(
+        n % m for n, m in zip(given, size, strict=True)
+    ):
         kernel = [n // m for n, m in zip(given, size, strict=True)]
         return x.clone() if math.prod(kernel) == 1 else (F.avg_pool2d, F.avg_pool3d)[len(size) - 2](x, kernel)
     return NotImplemented
@@ -102,7 +108,9 @@ def _squared_weights(resample: Map, periods: Sequence[int]) -> Map:
     return spread
 
 
-def _interpolate(op: Any, space: int, taps: int, antialias: bool, x: Random, size: Any, *settings: Any) -> Step:
+def _interpolate(
+    op: Any, space: int, taps: int, antialias: bool, x: Random, size: Any, *settings: Any
+) -> Step:
     def resample(t: Tensor) -> Tensor:
         return op(t, list(size), *settings)
 
@@ -111,14 +119,19 @@ def _interpolate(op: Any, space: int, taps: int, antialias: bool, x: Random, siz
     periods = [taps] * space
     if antialias:
         ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], size, strict=True)]
-        periods = [min(int(n), math.ceil(taps * max(1, r)) + 2) for n, r in zip(x.shape[-space:], ratios, strict=True)]
+        periods = [
+            min(int(n), math.ceil(taps * max(1, r)) + 2)
+            for n, r in zip(x.shape[-space:], ratios, strict=True)
+        ]
     return _over_space(x, space, resample, _squared_weights(resample, periods))
 
 
 def _with_size(op: Any, space: int, x: Tensor, size: Any, *settings: Any) -> Tensor:
     """PyTorch's own step from scale factors to a size would fix the batch size."""
     *corners, scales = settings
-    size = size or [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
+    size = size or [
+        n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)
+    ]
     return op(x, size, *corners, *(scales or [None] * space))
 
 
@@ -147,7 +160,9 @@ def _grid_sample(op: Any, x: Random, grid: Tensor, mode: int, padding: int, alig
         t = t if t.ndim > space + 2 else t.expand(grid.shape[0], *t.shape[1:])[None]
         front = t.shape[: -space - 2]
         images = t.flatten(0, len(front) - 1).transpose(0, 1).flatten(1, 2)
-        return op(images, grid, mode, padding, align_corners).unflatten(1, (*front, -1)).movedim(0, len(front))
+        return (
+            op(images, grid, mode, padding, align_corners).unflatten(1, (*front, -1)).movedim(0, len(front))
+        )
 
     axes = tuple(range(-space, 0))
     spread = _squared_weights(resample, [4 if mode == 2 else 2] * space)

@@ -78,7 +78,9 @@ def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     for axis in axes:
         # Neighbours meet first: they are the most alike.
         while (size := int(x.shape[axis])) > 1:
-            pairs = torch.maximum(*(aten.slice.Tensor(x, axis, start, size - size % 2, 2) for start in (0, 1)))
+            pairs = torch.maximum(
+                *(aten.slice.Tensor(x, axis, start, size - size % 2, 2) for start in (0, 1))
+            )
             x = torch.cat([pairs, aten.slice.Tensor(x, axis, size - 1, size)], axis) if size % 2 else pairs
     return x.clone() if keepdim else x.squeeze(axes)
 
@@ -100,9 +102,14 @@ def _windows(
             count -= 1
         if pad or ceil_mode:
             x = F.pad(x, [0, 0] * (-1 - axis) + [pad, pad + jump], value=torch.finfo(x.dtype).min / 4)
-        return [aten.slice.Tensor(x, axis, tap * gap, tap * gap + (count - 1) * jump + 1, jump) for tap in range(size)]
+        return [
+            aten.slice.Tensor(x, axis, tap * gap, tap * gap + (count - 1) * jump + 1, jump)
+            for tap in range(size)
+        ]
 
-    settings = zip(*(per_axis(value, space) for value in (kernel, stride or kernel, padding, dilation)), strict=True)
+    settings = zip(
+        *(per_axis(value, space) for value in (kernel, stride or kernel, padding, dilation)), strict=True
+    )
     return [partial(taps, axis, *setting) for axis, setting in enumerate(settings, -space)]
 
 
@@ -130,20 +137,42 @@ winners.register_fake(lambda x, pooled, *_: pooled.new_empty(pooled.shape, dtype
 WINNERS = torch.ops.avp_fx.winners.default
 
 
-def _with_indices(pool: Any, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False) -> Any:
-    kernel, stride, padding, dilation = (per_axis(v, MAX_POOLS[pool]) for v in (kernel, stride or kernel, padding, dilation))
+def _with_indices(
+    pool: Any,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    kernel, stride, padding, dilation = (
+        per_axis(v, MAX_POOLS[pool]) for v in (kernel, stride or kernel, padding, dilation)
+    )
     pooled = pool(x, kernel, stride, padding, dilation, ceil_mode)
-    return pooled, winners(x, pooled, kernel, kernel == stride and not any(padding) and set(dilation) == {1} and not ceil_mode)
+    return pooled, winners(
+        x, pooled, kernel, kernel == stride and not any(padding) and set(dilation) == {1} and not ceil_mode
+    )
 
 
 def _adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
     given = [int(length) for length in x.shape[-len(size) :]]
     if math.prod(size) > 1 and not any(n % m for n, m in zip(given, size, strict=True)):
-        return _with_indices(list(MAX_POOLS)[len(size) - 1], x, [n // m for n, m in zip(given, size, strict=True)])
+        return _with_indices(
+            list(MAX_POOLS)[len(size) - 1], x, [n // m for n, m in zip(given, size, strict=True)]
+        )
     pooled = x
     for axis, (n, m) in enumerate(zip(given, size, strict=True), -len(size)):
-        parts = [aten.slice.Tensor(pooled, axis, i * n // m, -(-(i + 1) * n // m)) for i in range(m)] if m > 1 else [pooled]
-        pooled = torch.cat([part.amax(axis, keepdim=True) for part in parts], axis) if m > 1 else pooled.amax(axis, True)
+        parts = (
+            [aten.slice.Tensor(pooled, axis, i * n // m, -(-(i + 1) * n // m)) for i in range(m)]
+            if m > 1
+            else [pooled]
+        )
+        pooled = (
+            torch.cat([part.amax(axis, keepdim=True) for part in parts], axis)
+            if m > 1
+            else pooled.amax(axis, True)
+        )
     return pooled, winners(x, pooled, size, False)
 
 
@@ -153,7 +182,9 @@ for _pool, _space in MAX_POOLS.items():
     decomposition(getattr(aten, f"adaptive_max_pool{_space}d").default)(_adaptive_max_pool)
 
 
-def unpool_to_winner(value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequence[int], rectified: bool) -> Tensor:
+def unpool_to_winner(
+    value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequence[int], rectified: bool
+) -> Tensor:
     """Puts `value` where `x` has its maximum. `rectified`: the pool saw relu(x), whose ties go to the first."""
 
     def awarded(prize: Tensor, entrants: list[Tensor]) -> list[Tensor]:
@@ -164,7 +195,11 @@ def unpool_to_winner(value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequ
 
     space, entrants = len(kernel), _entrants(x, len(kernel), kernel)
     shares = awarded(value, [entrants[0].relu() if rectified else entrants[0], *entrants[1:]])
-    cells = torch.stack(shares, -1).unflatten(-1, kernel).movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
+    cells = (
+        torch.stack(shares, -1)
+        .unflatten(-1, kernel)
+        .movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
+    )
     filled = [n * k for n, k in zip(value.shape[-space:], kernel, strict=True)]
     margins = [side for n, m in zip(reversed(filled), reversed(size), strict=True) for side in (0, m - n)]
     return F.pad(cells.reshape(*value.shape[:-space], *filled), margins)
@@ -228,7 +263,12 @@ def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
         )
 
     operands = randoms(dropped, x)
-    return Step("nonlinear", [without(t, [axis], [axis]) for t in operands], linearize, note="maximum of dropped values")
+    return Step(
+        "nonlinear",
+        [without(t, [axis], [axis]) for t in operands],
+        linearize,
+        note="maximum of dropped values",
+    )
 
 
 def _product(t: Tensor, axis: int) -> Tensor:
@@ -253,6 +293,8 @@ def _rivalries(x: Random | Tensor, mean: Tensor, axis: int) -> tuple[Tensor, Ten
         return torch.where(gap == 0, order < order[:, None], gap > 0).to(mean.dtype), torch.zeros_like(gap)
     own, rival = x.moved(lambda t: t.unsqueeze(axis)), x.moved(lambda t: t.unsqueeze(axis - 1))
     covariance = own.covariance(rival)
-    apart = root(own.var + rival.var if covariance is None else (own.var + rival.var - 2 * covariance).clamp_min(0))
+    apart = root(
+        own.var + rival.var if covariance is None else (own.var + rival.var - 2 * covariance).clamp_min(0)
+    )
     z, distinct = gaussian.standardised(gap, apart), _distinct(mean, axis)
     return gaussian.upper_tail(-z) * distinct, apart * gaussian.density(z) * distinct

@@ -45,13 +45,19 @@ def _in_place(dropout: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, p, train: x.copy_(dropout(x, p, train))
 
 
-DROPOUTS |= {getattr(aten, f"{op.overloadpacket.__name__}_").default: _in_place(f) for op, f in DROPOUTS.items()}
+DROPOUTS |= {
+    getattr(aten, f"{op.overloadpacket.__name__}_").default: _in_place(f) for op, f in DROPOUTS.items()
+}
 
 
 def coin(like: Tensor, chance: Tensor | float) -> Tensor:
     """1 with probability `chance`, and 0 otherwise, in the shape of `like`."""
     dtype = torch.promote_types(like.dtype, torch.float32)
-    keep = chance.to(dtype) if isinstance(chance, Tensor) else torch.full((), chance, dtype=dtype, device=like.device)
+    keep = (
+        chance.to(dtype)
+        if isinstance(chance, Tensor)
+        else torch.full((), chance, dtype=dtype, device=like.device)
+    )
     keep = keep.clamp(0, 1)
     heads = drop(keep.expand(like.shape), keep, [])
     return heads.to(like.dtype) if like.is_floating_point() else (heads != 0).to(like.dtype)
@@ -70,7 +76,9 @@ def _normal(mean: Any, std: Any = 1.0, **_: Any) -> Tensor:
     return mean + std * gaussian(tensors[0].new_empty(torch.broadcast_shapes(*(x.shape for x in tensors))))
 
 
-def _rrelu(x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Any:
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> Any:
     if not training:
         return F.leaky_relu(x, (lower + upper) / 2), noise
     return x.relu() - (-x).relu() * (lower + (upper - lower) * uniform(_like(x))), noise

@@ -59,7 +59,11 @@ class Random:
 
     def covariance(self, other: "Random") -> Tensor | None:
         """With another operand, entry by entry. None if they are independent."""
-        return self.known.covariance(other.known, self.pooling) if self.related and not self.first_order else None
+        return (
+            self.known.covariance(other.known, self.pooling)
+            if self.related and not self.first_order
+            else None
+        )
 
     def mapped_var(self, push: Map, spread: Map) -> Tensor:
         """The variance of a linear function of the operand."""
@@ -113,7 +117,12 @@ def aligned(
 
 
 def linear(
-    operands: Sequence[Random], reads: Sequence[Reads], push: Map, spread: Map, mean: Map | None = None, **facts: Any
+    operands: Sequence[Random],
+    reads: Sequence[Reads],
+    push: Map,
+    spread: Map,
+    mean: Map | None = None,
+    **facts: Any,
 ) -> Step:
     """An affine step. `mean` is the whole operator, where that is more than `push`."""
 

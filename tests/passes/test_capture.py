@@ -29,7 +29,9 @@ HIDDEN = {
     "training=self.training": Function(lambda self, x: F.dropout(x, 0.5, self.training)),
     "under if self.training": Function(lambda self, x: torch.dropout(x, 0.5, True) if self.training else x),
     "under no_grad": Function(under_no_grad, drop=nn.Dropout(0.5)),
-    "in place after an in-place ReLU": nn.Sequential(nn.Identity(), nn.ReLU(inplace=True), nn.Dropout(0.5, inplace=True)),
+    "in place after an in-place ReLU": nn.Sequential(
+        nn.Identity(), nn.ReLU(inplace=True), nn.Dropout(0.5, inplace=True)
+    ),
 }
 
 
@@ -52,7 +54,9 @@ def test_a_fused_encoder_layer_keeps_all_its_dropout():
 
 
 def test_batch_norm_uses_and_keeps_its_running_statistics():
-    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Dropout(0.3), nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3))
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Dropout(0.3), nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3)
+    )
     x = torch.randn(4, 2, 4, 4) + 2
     model(x)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -86,7 +90,9 @@ def test_noise_from_python_is_refused():
 
 
 def test_a_branch_on_the_batch_size_is_followed():
-    net = avp_fx.transform(Function(lambda _, x: F.dropout(x, 0.5) * (2 if x.shape[0] == 1 else 3 if x.shape[0] > 4 else 1)))
+    net = avp_fx.transform(
+        Function(lambda _, x: F.dropout(x, 0.5) * (2 if x.shape[0] == 1 else 3 if x.shape[0] > 4 else 1))
+    )
     assert [float(net(torch.ones(n, 3)).var[0, 0]) for n in (2, 1, 3, 7, 2)] == pytest.approx([1, 4, 1, 9, 1])
 
 
@@ -104,7 +110,9 @@ def test_structures_and_keywords_are_kept():
     model, x, mask = Function(forward, body=mlp(3, 8, 2)), torch.randn(4, 3), torch.tensor([True, False])
     out = avp_fx.transform(model)({"a": x, "b": (x,)}, mask=mask, scale=2.0)
     sampler = noisy(model)
-    assert_agrees(out["pair"].score, repeated(lambda: sampler({"a": x, "b": (x,)}, mask=mask, scale=2.0)["pair"].score))
+    assert_agrees(
+        out["pair"].score, repeated(lambda: sampler({"a": x, "b": (x,)}, mask=mask, scale=2.0)["pair"].score)
+    )
     assert torch.equal(out["pair"].label, mask.long())
     assert not out["fixed"][0].var.any() and out["fixed"][1] is None and out["name"] == "x"
 
@@ -120,7 +128,9 @@ def test_hooks_run():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
+@pytest.mark.parametrize(
+    "normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm]
+)
 def test_reparametrised_weights_are_followed(normed):
     model, x = nn.Sequential(nn.Dropout(0.5), normed(nn.Linear(4, 3, bias=False))).eval(), torch.randn(2, 4)
     net = avp_fx.transform(model)

@@ -24,7 +24,9 @@ class Case:
 
 
 def fixed(*shape):
-    return (torch.arange(torch.Size(shape).numel(), dtype=torch.float64) * 2.399 + len(shape)).sin().reshape(shape) * 0.7
+    return (torch.arange(torch.Size(shape).numel(), dtype=torch.float64) * 2.399 + len(shape)).sin().reshape(
+        shape
+    ) * 0.7
 
 
 def index(*values):
@@ -54,17 +56,26 @@ def recurrent(op, gates, x, bidirectional=False):
     count = 1 + bidirectional
     weights = [fixed(3 * gates, 4), fixed(3 * gates, 3), fixed(3 * gates), fixed(3 * gates) / 2] * count
     start = fixed(count, 2, 3)
-    return op(x, (start, start) if gates == 4 else start, weights, True, 1, 0.0, False, bidirectional, True)[0]
+    return op(x, (start, start) if gates == 4 else start, weights, True, 1, 0.0, False, bidirectional, True)[
+        0
+    ]
 
 
 def cell(op, gates, x):
     state = x[:, 1, :3]
-    result = op(x[:, 0], (state, x[:, 2, :3]) if gates == 4 else state, fixed(3 * gates, 4), fixed(3 * gates, 3))
+    result = op(
+        x[:, 0], (state, x[:, 2, :3]) if gates == 4 else state, fixed(3 * gates, 4), fixed(3 * gates, 3)
+    )
     return torch.cat(result, -1) if gates == 4 else result
 
 
 def attention(x, **options):
-    return F.scaled_dot_product_attention(x, x[:, :1] * 0.5 if "enable_gqa" in options else x * 0.5, x[:, : 1 if "enable_gqa" in options else None], **options)
+    return F.scaled_dot_product_attention(
+        x,
+        x[:, :1] * 0.5 if "enable_gqa" in options else x * 0.5,
+        x[:, : 1 if "enable_gqa" in options else None],
+        **options,
+    )
 
 
 LINE, IMAGE, VOLUME = (2, 2, 6), (2, 2, 4, 4), (1, 2, 2, 4, 4)
@@ -76,7 +87,10 @@ GRID = fixed(2, 2, 3, 2)
 CASES = [
     *(Case(name, lambda x, name=name: getattr(torch, name)(x) * 2, (4, 3)) for name in NAMED.split()),
     *(Case(name, getattr(F, name)) for name in FUNCTIONAL.split()),
-    *(Case(name, getattr(torch, name), positive=True) for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")),
+    *(
+        Case(name, getattr(torch, name), positive=True)
+        for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")
+    ),
     Case("relu6", lambda x: aten.relu6(x * 4)),
     Case("gelu", partial(F.gelu, approximate="tanh")),
     Case("elu", partial(F.elu, alpha=0.5)),
@@ -89,18 +103,38 @@ CASES = [
     Case("prelu _prelu_kernel", lambda x: F.prelu(x, fixed(3))),
     Case("pow", lambda x: torch.cat([x**2, x**3, x**0.5, 2**x]), positive=True),
     Case("clamp", lambda x: torch.cat([x.clamp(-0.5, 0.7), x.clamp(fixed(4) - 1, fixed(4) + 1)]), slack=0.1),
-    Case("clamp_min clamp_max", lambda x: torch.cat([x.clamp_min(0.2), x.clamp_max(0.1), x.clamp_min(fixed(4))])),
-    Case("curve", lambda x: torch.cat([x * x.sigmoid(), torch.where(x > 0, x, x.exp() - 1), F.tanhshrink(x), F.softsign(x)])),
+    Case(
+        "clamp_min clamp_max",
+        lambda x: torch.cat([x.clamp_min(0.2), x.clamp_max(0.1), x.clamp_min(fixed(4))]),
+    ),
+    Case(
+        "curve",
+        lambda x: torch.cat(
+            [x * x.sigmoid(), torch.where(x > 0, x, x.exp() - 1), F.tanhshrink(x), F.softsign(x)]
+        ),
+    ),
     Case("elu leaky_relu", lambda x: torch.cat([F.selu(x), F.rrelu(x)])),
     Case("line", lambda x: x * 3 - x + 1),
-    Case("add sub rsub", halves(lambda a, b: torch.add(a, b, alpha=2) - torch.sub(fixed(2), a.flip(1), alpha=3) + (1 - b.flip(2)))),
+    Case(
+        "add sub rsub",
+        halves(
+            lambda a, b: torch.add(a, b, alpha=2) - torch.sub(fixed(2), a.flip(1), alpha=3) + (1 - b.flip(2))
+        ),
+    ),
     Case("mul", halves(torch.mul)),
     Case("mul", lambda x: x * x.mean(-1, keepdim=True), slack=0.1),
     Case("div", halves(torch.div), positive=True),
-    Case("addcmul addcdiv", halves(lambda a, b: a.addcmul(a, b, value=2) + a.addcdiv(a, b, value=0.5)), positive=True),
+    Case(
+        "addcmul addcdiv",
+        halves(lambda a, b: a.addcmul(a, b, value=2) + a.addcdiv(a, b, value=0.5)),
+        positive=True,
+    ),
     Case("lerp", halves(lambda a, b: a.lerp(b, 0.3))),
     Case("maximum minimum", halves(lambda a, b: torch.cat([a.maximum(b), a.minimum(b)]))),
-    Case("where masked_fill", halves(lambda a, b: torch.where(fixed(3, 1) > 0, a, b).masked_fill(fixed(2) > 0, 2))),
+    Case(
+        "where masked_fill",
+        halves(lambda a, b: torch.where(fixed(3, 1) > 0, a, b).masked_fill(fixed(2) > 0, 2)),
+    ),
     Case("sum mean", lambda x: x.sum(1) + x.mean((0, 1)) + x.sum() + x.mean()),
     Case("cumsum", lambda x: x.cumsum(1)),
     Case("prod", lambda x: x.prod(1), positive=True),
@@ -119,7 +153,9 @@ CASES = [
     Case("group_norm", lambda x: F.group_norm(x, 2, fixed(4), fixed(4)), (2, 4, 6), slack=0.1),
     Case("instance_norm", F.instance_norm, IMAGE, slack=0.1),
     Case("_native_batch_norm_legit_no_training", lambda x: F.batch_norm(x, *STATISTICS)),
-    Case("_native_batch_norm_legit", lambda x: F.batch_norm(x, None, None, training=True), (4, 2, 4), slack=0.1),
+    Case(
+        "_native_batch_norm_legit", lambda x: F.batch_norm(x, None, None, training=True), (4, 2, 4), slack=0.1
+    ),
     Case("linear", lambda x: F.linear(x, fixed(5, 4), fixed(5))),
     Case("linear", lambda x: F.linear(x[0], x[1])),
     Case("matmul", lambda x: (fixed(2, 3) @ x @ fixed(4, 3)) @ fixed(3)),
@@ -134,8 +170,14 @@ CASES = [
     Case("conv2d", lambda x: F.conv2d(x[:1], x[1:, :, :2, :2]), IMAGE, slack=0.1),
     Case("conv3d", lambda x: F.conv3d(x, fixed(1, 2, 2, 3, 3), padding=(0, 1, 0)), VOLUME),
     Case("conv_transpose1d", lambda x: F.conv_transpose1d(x, fixed(2, 1, 3), None, 2, 1, 1), LINE),
-    Case("conv_transpose2d", lambda x: F.conv_transpose2d(x, fixed(2, 1, 2, 2), fixed(2), groups=2, dilation=2), (2, 2, 2, 2)),
-    Case("conv_transpose3d", lambda x: F.conv_transpose3d(x, fixed(2, 1, 2, 2, 2), stride=2), (1, 2, 1, 2, 2)),
+    Case(
+        "conv_transpose2d",
+        lambda x: F.conv_transpose2d(x, fixed(2, 1, 2, 2), fixed(2), groups=2, dilation=2),
+        (2, 2, 2, 2),
+    ),
+    Case(
+        "conv_transpose3d", lambda x: F.conv_transpose3d(x, fixed(2, 1, 2, 2, 2), stride=2), (1, 2, 1, 2, 2)
+    ),
     Case("avg_pool2d", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False), IMAGE),
     Case("avg_pool2d", lambda x: F.avg_pool1d(x, 2), LINE),
     Case("avg_pool3d", lambda x: F.avg_pool3d(x, 2, divisor_override=3), VOLUME),
@@ -152,11 +194,25 @@ CASES = [
     Case("adaptive_max_pool3d", lambda x: F.adaptive_max_pool3d(x, (2, 1, 3)), VOLUME, slack=0.12),
     Case("max_pool1d_with_indices", partial(unpooled, F.max_pool1d, F.max_unpool1d), LINE, slack=0.35),
     Case("max_pool2d_with_indices step", partial(unpooled, F.max_pool2d, F.max_unpool2d), IMAGE, slack=0.5),
-    Case("max_pool3d_with_indices", partial(unpooled, F.max_pool3d, F.max_unpool3d), (1, 2, 2, 2, 2), slack=0.6),
-    Case("max_unpool2d", lambda x: F.max_unpool2d(x, F.max_pool2d(fixed(2, 2, 4, 4), 2, return_indices=True)[1], 2), (2, 2, 2, 2)),
-    Case("max_unpool3d", lambda x: F.max_unpool3d(x, F.max_pool3d(fixed(*VOLUME), 2, return_indices=True)[1], 2), (1, 2, 1, 2, 2)),
+    Case(
+        "max_pool3d_with_indices", partial(unpooled, F.max_pool3d, F.max_unpool3d), (1, 2, 2, 2, 2), slack=0.6
+    ),
+    Case(
+        "max_unpool2d",
+        lambda x: F.max_unpool2d(x, F.max_pool2d(fixed(2, 2, 4, 4), 2, return_indices=True)[1], 2),
+        (2, 2, 2, 2),
+    ),
+    Case(
+        "max_unpool3d",
+        lambda x: F.max_unpool3d(x, F.max_pool3d(fixed(*VOLUME), 2, return_indices=True)[1], 2),
+        (1, 2, 1, 2, 2),
+    ),
     *(
-        Case(name, partial(F.interpolate, mode=mode, **options), (1, 2, *[3] * space) if space < 3 else (1, 1, 2, 2, 2))
+        Case(
+            name,
+            partial(F.interpolate, mode=mode, **options),
+            (1, 2, *[3] * space) if space < 3 else (1, 1, 2, 2, 2),
+        )
         for name, mode, space, options in [
             *((f"upsample_nearest{n}d", "nearest", n, {"scale_factor": 2}) for n in (1, 2, 3)),
             *((f"_upsample_nearest_exact{n}d", "nearest-exact", n, {"scale_factor": 1.7}) for n in (1, 2, 3)),
@@ -176,7 +232,11 @@ CASES = [
     *(Case("pad", partial(F.pad, pad=[2, 1], mode=mode)) for mode in ("reflect", "replicate", "circular")),
     Case("constant_pad_nd", lambda x: aten.constant_pad_nd(x, [1, 0], 1.0)),
     *(
-        Case(f"{kind}_pad{n}d", lambda x, op=getattr(aten, f"{kind}_pad{n}d"), n=n: op(x, [1, 0] * n), (1, 2, *[2] * n))
+        Case(
+            f"{kind}_pad{n}d",
+            lambda x, op=getattr(aten, f"{kind}_pad{n}d"), n=n: op(x, [1, 0] * n),
+            (1, 2, *[2] * n),
+        )
         for kind in ("reflection", "replication")
         for n in (1, 2, 3)
     ),
@@ -189,8 +249,13 @@ CASES = [
     Case("diagonal", lambda x: x.diagonal(1, 1, 2)),
     Case("unfold", lambda x: x.unfold(2, 2, 1)),
     Case("im2col col2im", lambda x: F.fold(F.unfold(x, 2), (3, 3), 2), (1, 2, 3, 3)),
-    Case("pixel_shuffle pixel_unshuffle", lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 2).flip(1), 2), IMAGE),
-    Case("cat stack", lambda x: torch.stack([torch.cat([x[:, 0], fixed(2, 1)], 1), torch.cat([x[:, 1], x[:, 0, :1]], 1)])),
+    Case(
+        "pixel_shuffle pixel_unshuffle", lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 2).flip(1), 2), IMAGE
+    ),
+    Case(
+        "cat stack",
+        lambda x: torch.stack([torch.cat([x[:, 0], fixed(2, 1)], 1), torch.cat([x[:, 1], x[:, 0, :1]], 1)]),
+    ),
     Case("split split_with_sizes unbind", lambda x: x.split(3, 2)[0].split([1, 2], 1)[1].unbind(1)[0]),
     Case("unsafe_split", lambda x: aten.unsafe_split(x, 2, 2)[1]),
     Case("select_scatter slice_scatter copy", written),
@@ -205,10 +270,25 @@ CASES = [
     Case("index_put scatter", partial(put, accumulate=False)),
     Case("index_put scatter_add", partial(put, accumulate=True)),
     Case("scatter", lambda x: x.scatter(2, index(1).expand(2, 3, 1), 2.0)),
-    Case("scatter_reduce", lambda x: fixed(2, 2, 4).scatter_reduce(1, index(0, 0, 1)[:, None].expand(2, 3, 4), x, "mean")),
-    Case("scaled_dot_product_attention", partial(attention, is_causal=True, scale=0.3), (1, 2, 3, 4), slack=0.1),
-    Case("scaled_dot_product_attention", partial(attention, attn_mask=fixed(3, 3) > -0.3), (1, 2, 3, 4), slack=0.12),
-    Case("scaled_dot_product_attention", partial(attention, attn_mask=fixed(3, 3), enable_gqa=True), (1, 2, 3, 4), slack=0.12),
+    Case(
+        "scatter_reduce",
+        lambda x: fixed(2, 2, 4).scatter_reduce(1, index(0, 0, 1)[:, None].expand(2, 3, 4), x, "mean"),
+    ),
+    Case(
+        "scaled_dot_product_attention", partial(attention, is_causal=True, scale=0.3), (1, 2, 3, 4), slack=0.1
+    ),
+    Case(
+        "scaled_dot_product_attention",
+        partial(attention, attn_mask=fixed(3, 3) > -0.3),
+        (1, 2, 3, 4),
+        slack=0.12,
+    ),
+    Case(
+        "scaled_dot_product_attention",
+        partial(attention, attn_mask=fixed(3, 3), enable_gqa=True),
+        (1, 2, 3, 4),
+        slack=0.12,
+    ),
     Case("lstm", partial(recurrent, torch.lstm, 4, bidirectional=True), slack=0.15),
     Case("gru", partial(recurrent, torch.gru, 3), slack=0.15),
     Case("rnn_tanh", partial(recurrent, torch.rnn_tanh, 1), slack=0.15),

@@ -42,7 +42,9 @@ def test_gaussian_moments(name):
 
 
 def opaque(name, function):
-    op = torch.library.custom_op(f"avp_tests::{name}", lambda x: function(x), mutates_args=(), schema="(Tensor x) -> Tensor")
+    op = torch.library.custom_op(
+        f"avp_tests::{name}", lambda x: function(x), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
     op.register_fake(torch.empty_like)
     return op
 

@@ -32,7 +32,10 @@ SITES = {
     "native": (function(lambda x: torch.native_dropout(x, 0.25, True)[0]), (2, 4)),
     "bernoulli": (function(lambda x: x * torch.bernoulli(torch.full_like(x, 0.7))), (2, 4)),
     "bernoulli of the input": (function(lambda x: torch.bernoulli(x.sigmoid())), (2, 4)),
-    "mask shared over time": (function(lambda x: x * x.new_empty(x.shape[0], 1, 4).bernoulli_(0.6).div_(0.6)), (2, 3, 4)),
+    "mask shared over time": (
+        function(lambda x: x * x.new_empty(x.shape[0], 1, 4).bernoulli_(0.6).div_(0.6)),
+        (2, 3, 4),
+    ),
     "rand compared": (function(lambda x: x * (torch.rand_like(x) > 0.2).float()), (2, 4)),
     "masked_fill": (function(lambda x: x.masked_fill(torch.rand(x.shape) < 0.2, 1.5)), (2, 4)),
     "floored": (function(lambda x: x / 0.8 * (0.8 + torch.rand(x.shape[0], 1, 1)).floor_()), (2, 3, 4)),
@@ -40,7 +43,10 @@ SITES = {
     "multiplicative": (function(lambda x: x * torch.empty_like(x).normal_(1, 0.3)), (2, 4)),
     "normal": (function(lambda x: torch.normal(x, x.abs()) + torch.normal(0.0, 0.5, (4,))), (2, 4)),
     "uniform": (function(lambda x: x + torch.empty_like(x).uniform_(-1, 2)), (2, 4)),
-    "distribution": (function(lambda x: torch.distributions.Normal(x, 0.5, validate_args=False).rsample()), (2, 4)),
+    "distribution": (
+        function(lambda x: torch.distributions.Normal(x, 0.5, validate_args=False).rsample()),
+        (2, 4),
+    ),
 }
 
 
@@ -58,7 +64,10 @@ def test_noise_is_found_in_eval_mode_and_exact(name):
 class MeanField(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.mu, self.rho = nn.Parameter(torch.randn(outputs, inputs) / inputs**0.5), nn.Parameter(torch.full((outputs, inputs), -2.0))
+        self.mu, self.rho = (
+            nn.Parameter(torch.randn(outputs, inputs) / inputs**0.5),
+            nn.Parameter(torch.full((outputs, inputs), -2.0)),
+        )
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.register_buffer("eps", torch.zeros(outputs, inputs))
 
@@ -74,7 +83,10 @@ def test_one_mean_field_layer_is_exact():
 
 
 def test_a_mean_field_network_agrees_with_sampling():
-    model, x = nn.Sequential(MeanField(6, 32), nn.ReLU(), MeanField(32, 32), nn.ReLU(), MeanField(32, 2)), torch.randn(40, 6)
+    model, x = (
+        nn.Sequential(MeanField(6, 32), nn.ReLU(), MeanField(32, 32), nn.ReLU(), MeanField(32, 2)),
+        torch.randn(40, 6),
+    )
     assert_close_on_average(avp_fx.transform(model)(x), repeated(lambda: model(x)), error=0.12, bias=0.08)
 
 

@@ -49,7 +49,9 @@ def test_first_order_covariance_is_the_jacobians(case):
     net = avp_fx.transform(Function(lambda _, x: case.function(x)), method="taylor", cov="full")
     result = net(avp_fx.Moments(mean, var))
     torch.testing.assert_close(result.mean, case.function(mean), atol=1e-6, rtol=1e-6)
-    torch.testing.assert_close(whole_covariance(result), jacobian_covariance(case.function, mean, var), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(
+        whole_covariance(result), jacobian_covariance(case.function, mean, var), atol=1e-6, rtol=1e-5
+    )
 
 
 @each_case
@@ -63,6 +65,10 @@ def test_moments_of_correlated_input_agree_with_sampling(case, reached):
     assert set(case.covers.split()) <= reached
     if net.plan.exact and case.smooth:
         torch.testing.assert_close(result.mean, function(mean), atol=1e-6, rtol=1e-6)
-        torch.testing.assert_close(result.var.flatten(), jacobian_covariance(function, mean, var).diag(), atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(
+            result.var.flatten(), jacobian_covariance(function, mean, var).diag(), atol=1e-6, rtol=1e-5
+        )
     else:
-        assert_agrees(result, repeated(lambda: function(mean + var.sqrt() * torch.randn_like(mean))), case.slack)
+        assert_agrees(
+            result, repeated(lambda: function(mean + var.sqrt() * torch.randn_like(mean))), case.slack
+        )
