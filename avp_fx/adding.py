@@ -48,7 +48,7 @@ def _drop_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def add_dropout(model: nn.Module, p: float, before: str | Sequence[str] | None = None) -> nn.Module:
-    """A view of `model`, sharing its weights, with dropout on the first floating-point input of some submodules.
+    """A view of `model`, sharing its weights, with dropout on the first floating input of some submodules.
 
     `before` holds their names, or patterns such as "blocks.*.mlp", in which `*` stops at a dot. By
     default it is the last linear or convolutional layer.
@@ -127,7 +127,7 @@ def _vary(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
 
 @torch.no_grad()
 def add_batchnorm_noise(model: nn.Module, loader: Iterable[Any], *, progress: bool = True) -> nn.Module:
-    """A view of `model`, sharing its weights, whose BatchNorm statistics vary as they do over the loader's batches.
+    """A view of `model`, sharing its weights, whose BatchNorm statistics vary as over the loader's batches.
 
     This is Monte-Carlo batch normalisation (Teye et al. 2018). Give it shuffled training batches of
     the size used in training. The correlations between channels and layers are kept, and each row

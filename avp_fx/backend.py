@@ -23,7 +23,7 @@ _USAGE = 'torch.compile(avp_fx.stochastic(model), backend="avp")'
 
 
 class Uncertain(Tensor):
-    """Carries `Moments` where Dynamo needs a tensor. Any operator would lose the variance, so all of them raise."""
+    """Carries `Moments` where Dynamo needs a tensor. Every operator raises, as it would lose the variance."""
 
     moments: Moments
     __torch_function__ = private.disabled_torch_function
@@ -37,8 +37,9 @@ class Uncertain(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise AvpError(
-            f'{func} was applied to an output of the "avp" backend, which would lose its variance. Read the output '
-            "with avp_fx.moments(output). If this is inside the model, remove the graph break before it."
+            f'{func} was applied to an output of the "avp" backend, which would lose its variance. '
+            "Read the output with avp_fx.moments(output). If this is inside the model, remove the graph "
+            "break before it."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -46,12 +47,12 @@ class Uncertain(Tensor):
 
 
 def moments(output: Any) -> Any:
-    """What a model compiled with `backend="avp"` returned, with a `Moments` for each floating-point tensor."""
+    """What a model compiled with `backend="avp"` returned, with a `Moments` for each floating tensor."""
     tensors, template = split(output, "output")
     if not any(isinstance(x, Uncertain | Moments) for x in tensors):
         raise AvpError(
-            f"This output carries no variance. Either it is not from {_USAGE}, or Dynamo reached its limit of "
-            "recompilations and ran the model eagerly. avp_fx.transform(model) has no such limit."
+            f"This output carries no variance. Either it is not from {_USAGE}, or Dynamo reached its limit "
+            "of recompilations and ran the model eagerly. avp_fx.transform(model) has no such limit."
         )
     return template.filled(x.moments if isinstance(x, Uncertain) else Moments.of(x) for x in tensors)
 
@@ -114,7 +115,7 @@ class _FromDynamo(Transformed):
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Sequence[Any]]:
-    """`options` are `cov`, `rank`, `method` and `compile`, as for `transform`; but `compile` defaults to True."""
+    """`options` are `cov`, `rank`, `method` and `compile`, as for `transform`; `compile` defaults to True."""
     try:
         settings = dict(options or {})
         compiles = settings.pop("compile", True)
@@ -157,8 +158,8 @@ def _raising(error: AvpError) -> Callable[..., NoReturn]:
 def _require_whole_and_noisy(module: fx.GraphModule) -> None:
     if (reason := private.graph_break(module)) is not None:
         raise CaptureError(
-            f"The model has a graph break ({source_line(reason)}), and variance cannot cross one. Remove the break, "
-            "or use avp_fx.transform(model), which traces more Python than Dynamo does."
+            f"The model has a graph break ({source_line(reason)}), and variance cannot cross one. Remove the "
+            "break, or use avp_fx.transform(model), which traces more Python than Dynamo does."
         )
     if any(node.target is all_noise_is_on for node in module.graph.nodes):
         return
@@ -174,5 +175,6 @@ def _require_whole_and_noisy(module: fx.GraphModule) -> None:
             and (*node.args[5:], node.kwargs.get("training"))[0]
         ):
             raise CaptureError(
-                f"BatchNorm is in train mode ({line}), so the rows of a batch affect each other. Use {_USAGE}."
+                f"BatchNorm is in train mode ({line}), so the rows of a batch affect each other. "
+                f"Use {_USAGE}."
             )

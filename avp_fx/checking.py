@@ -19,7 +19,7 @@ from avp_fx.tables import Printable, Table
 
 @dataclass(frozen=True, repr=False)
 class Report(Printable):
-    """Over all the entries of all the outputs that vary. The sampling's own noise is taken out of the errors."""
+    """Over all the output entries that vary. The sampling's own noise is taken out of the errors."""
 
     mean_err: float
     """The root-mean-square error of the mean, over the true deviation."""
@@ -61,7 +61,7 @@ class Report(Printable):
 def check(
     net: Transformed, /, *args: Any, samples: int = 1024, progress: bool = True, **kwargs: Any
 ) -> Report:
-    """Compares `net(*args, **kwargs)`, before any calibration, with `samples` stratified runs of its model."""
+    """Compares `net(*args, **kwargs)`, before any calibration, with `samples` stratified runs."""
     if not isinstance(net, Transformed):
         raise OptionError(f"check takes the result of avp_fx.transform, not a {type(net).__name__}.")
     require_count("samples", samples, least=8)

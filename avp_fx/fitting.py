@@ -72,7 +72,7 @@ def calibrate(
 
 
 def _errors(result: Moments, labels: Tensor) -> Tensor:
-    """(2, labels, outputs): squared errors and variances. The outputs of a table are fitted apart, and all else pooled."""
+    """(2, labels, outputs): squared errors and variances. A table's outputs stay apart; others are pooled."""
     if result.is_probability:
         raise OptionError('The model returns probabilities, which take task="classification".')
     if labels.squeeze().shape != result.mean.squeeze().shape:
@@ -142,7 +142,8 @@ def _class_axis(result: Moments, labels: Tensor, dim: int | None) -> int:
     )
     if len(axes) != 1:
         raise OptionError(
-            f"Labels of shape {tuple(labels.shape)} do not say which axis of {tuple(shape)} holds the classes. Pass dim."
+            f"Labels of shape {tuple(labels.shape)} do not say which axis of {tuple(shape)} "
+            "holds the classes. Pass dim."
         )
     return axes[0]
 

@@ -25,7 +25,7 @@ _MOST_CLASSES_FOR_GRAM = 128
 def logit_points(
     mean: Tensor, var: Tensor, correlation: Correlation, dim: int
 ) -> tuple[int, Iterator[Tensor]]:
-    """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches of them."""
+    """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches."""
     # The count must not depend on the batch size, or a row's result would.
     count = 512 if mean.ndim <= 2 and mean.shape[dim] <= 256 else 64
     count = len(correlation.columns) if correlation.kind == "samples" else count

@@ -259,8 +259,9 @@ def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial
     switched_on = base.off[cls] - trial.off[cls]
     if trial.on[cls] - base.on[cls] > switched_on or trial.draws > base.draws:
         raise CaptureError(
-            f"{cls.__name__} ({_definition(cls)}) has noise only in train mode, where {objection} too. Say which "
-            f"mode you mean: avp_fx.stochastic(model, modes={{{cls.__name__}: True}}), or False to leave that noise out."
+            f"{cls.__name__} ({_definition(cls)}) has noise only in train mode, where {objection} too. "
+            f"Say which mode you mean: avp_fx.stochastic(model, modes={{{cls.__name__}: True}}), "
+            "or False to leave that noise out."
         )
     return switched_on > 0
 
@@ -286,6 +287,6 @@ def _require_repeatable(
                 again = _tried(model, training, call)
             if _objection(again, base):
                 raise CaptureError(
-                    f"{type(model).__name__} ({_definition(type(model))}) draws noise from Python's or NumPy's "
-                    "generator, which capture cannot see. Draw it with torch.rand or torch.randn instead."
+                    f"{type(model).__name__} ({_definition(type(model))}) draws noise from Python's or "
+                    "NumPy's generator, which capture cannot see. Draw it with torch.rand or torch.randn."
                 )

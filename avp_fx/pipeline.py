@@ -52,7 +52,7 @@ class Transformed(Specializing):
         return self.cache.latest.plan
 
     def attribute(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """Each noise site's share of the output's variance: what it causes alone, over the sum for all sites."""
+        """Each noise site's share of the output's variance: what it causes alone, over the sum for all."""
         call = as_call(args, kwargs)
         self.prepared(call)
         return self.cache.latest.attribute(call.tensors)

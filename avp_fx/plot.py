@@ -32,10 +32,11 @@ def band(
     data: tuple[Tensor, Tensor] | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """The mean and interval of one output against one input, with the points of `data` = (inputs, targets)."""
+    """The mean and interval of one output against one input, and the points `data` = (inputs, targets)."""
     if x.numel() != result.mean.numel():
         raise OptionError(
-            f"band needs one output for each x, and has {result.mean.numel()} for {x.numel()}. Index the result."
+            f"band needs one output for each x, and has {result.mean.numel()} for {x.numel()}. "
+            "Index the result."
         )
     figure, ax = _axes(ax, 6)
     order = x.flatten().argsort()
@@ -65,7 +66,7 @@ def band(
 def uncertainty_map(
     image: Tensor, maps: Tensor | Mapping[str, Tensor], *, prediction: Tensor | None = None
 ) -> Figure:
-    """An image (channels, height, width) beside maps such as `out.entropy(1)[0]`, which share one colour scale."""
+    """An image (channels, height, width) beside maps such as `out.entropy(1)[0]`, on one colour scale."""
     maps = {"uncertainty": maps} if isinstance(maps, Tensor) else maps
     if image.ndim not in (2, 3) or any(x.squeeze().ndim != 2 for x in maps.values()):
         raise OptionError("uncertainty_map takes one image and (height, width) maps. Index the batch first.")

@@ -1,4 +1,4 @@
-"""Every private or experimental PyTorch name that avp_fx relies on, so that an upgrade has one file to check."""
+"""Every private or experimental PyTorch name that avp_fx relies on: the one file to check on an upgrade."""
 
 import contextlib
 import json
@@ -45,7 +45,7 @@ __all__ = [
     "pytree",
 ]
 
-# Frames that are never the user's: PyTorch's, this package's with its passes, Python's own, and generated code.
+# Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
 LIBRARIES = (
     *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)),
     contextlib.__file__,
@@ -88,7 +88,7 @@ def fake_mode(values: Any) -> Any:
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **settings: Any) -> fx.GraphModule:
-    """The graph of `function` on `values`, in their own symbolic shapes. They are fakes of the same capture as `like`."""
+    """The graph of `function` on `values`, fakes of the same capture as `like`, in their symbolic shapes."""
     with fake_mode(like):
         return make_fx(function, **settings)(*values)
 

@@ -82,8 +82,8 @@ class Propagator:
             return False
         node = facts.nodes[breaks.index(True)]
         message = (
-            f'cov="diag" drops correlations, first at {origin_name(node)} {whereabouts(node)}. The deviations may '
-            'be several times too small; the default, cov="auto", keeps them.'
+            f'cov="diag" drops correlations, first at {origin_name(node)} {whereabouts(node)}. '
+            'The deviations may be several times too small; the default, cov="auto", keeps them.'
         )
         warnings.warn(message, DroppedCorrelationWarning, stacklevel=2)
         return True

@@ -128,7 +128,7 @@ class Moments:
         *,
         log_var: "Moments | Tensor | float | None" = None,
     ) -> "Moments":
-        """With independent observation noise of this variance, or log-variance. An uncertain one is averaged over."""
+        """With independent observation noise of this (log-)variance. An uncertain one is averaged over."""
         if (var is None) == (log_var is None):
             raise OptionError("Give with_aleatoric either var or log_var, and not both.")
         if self._link is not None:
@@ -144,7 +144,7 @@ class Moments:
         )
 
     def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
-        """With the mean, and the epistemic deviation, multiplied by positive factors. Logits, for probabilities."""
+        """With the mean and the epistemic deviation (of the logits, if any) times positive factors."""
         if self._link is not None:
             return self._logits().scaled(mean, std).linked(self._link.kind, self._link.dim)
         gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
@@ -186,12 +186,13 @@ class Moments:
         place = math.ceil((len(self._scores) + 1) * level - 1e-9)
         if place > len(self._scores):
             raise OptionError(
-                f"A conformal interval at level {level} needs more than {len(self._scores)} calibration labels."
+                f"A conformal interval at level {level} needs more than {len(self._scores)} "
+                "calibration labels."
             )
         return self._scores[place - 1]
 
     def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
-        """`with_aleatoric` unchecked. `scores`, the sorted |label − mean| / std of held-out labels, make intervals conformal."""
+        """`with_aleatoric` unchecked. `scores`, sorted |label − mean| / std, make intervals conformal."""
         return Moments.trusted(
             self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores
         )

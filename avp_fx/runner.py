@@ -113,5 +113,6 @@ def require_memory(needed: int, device: torch.device, advice: str) -> None:
         return
     if needed > 0.8 * available:
         raise PlanTooLargeError(
-            f"This plan needs about {needed / 2**30:,.1f} GiB, and the {device.type} has {available / 2**30:,.1f} GiB. {advice}"
+            f"This plan needs about {needed / 2**30:,.1f} GiB, and the {device.type} has "
+            f"{available / 2**30:,.1f} GiB. {advice}"
         )

@@ -186,7 +186,7 @@ class Specializing(nn.Module):
         return modes_for(self.source, *call.arguments(call.tensors, lambda mean, _: mean))
 
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
-        """The batch and the sequence length. Fixed sizes give better plans, so others vary only once `seen` to."""
+        """The batch and the sequence length. Fixed sizes plan better, so others vary only once `seen` to."""
 
         def is_length(x: Tensor, axis: int) -> bool:
             return axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
@@ -244,8 +244,8 @@ def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     for x in inputs:
         if isinstance(x, Moments) and not x.is_independent:
             raise CaptureError(
-                "This input's entries are correlated, and an input is taken as independent. Transform the two "
-                "models as one, or pass avp_fx.Moments(x.mean, x.var) to declare the entries independent."
+                "This input's entries are correlated, and an input is taken as independent. Transform the "
+                "two models as one, or pass avp_fx.Moments(x.mean, x.var) to declare the entries independent."
             )
         tensors += [x.mean, x.var] if isinstance(x, Moments) else [x]
     return Call(template, tuple(isinstance(x, Moments) for x in inputs), tensors)

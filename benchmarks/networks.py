@@ -89,7 +89,7 @@ class UNet(nn.Module):
 
 
 class SegNet(nn.Module):
-    """A narrow Bayesian SegNet (Kendall et al. 2015), with dropout in its central blocks or before its classifier."""
+    """A narrow Bayesian SegNet (Kendall et al. 2015), with dropout in the centre or before the classifier."""
 
     def __init__(self, classes, central=0.0, last=0.0):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Trained models with a batch of inputs: from scikit-learn's bundled data, rendered scenes and the model hub."""
+"""Trained models with a batch of inputs: from scikit-learn's data, rendered scenes and the model hub."""
 
 import re
 from functools import partial

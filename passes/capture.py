@@ -73,7 +73,7 @@ class Captured:
 
 
 class _Exportable(TorchFunctionMode):
-    """Export can follow neither `.data`, through which Bayesian layers often draw their noise, nor a sparse product."""
+    """Export follows neither `.data`, through which Bayesian layers often draw noise, nor sparse products."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -170,10 +170,12 @@ def _explained(error: Exception) -> str:
     line = editing.source_line("".join(traceback.format_tb(error.__traceback__)))
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         return (
-            f"The model branches on a tensor's value, which one graph cannot hold ({line}). Compute both sides and "
-            "choose with torch.where, or take the branch outside the model. avp_fx.stochastic(model) samples it as it is."
+            f"The model branches on a tensor's value, which one graph cannot hold ({line}). "
+            "Compute both sides and choose with torch.where, or take the branch outside the model. "
+            "avp_fx.stochastic(model) samples it as it is."
         )
     return (
-        f"torch.export could not capture the model ({line}): {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}\n"
+        f"torch.export could not capture the model ({line}): {type(error).__name__}: "
+        f"{next(iter(str(error).splitlines()), '')}\n"
         "Rewrite that line with tensor operations. avp_fx.stochastic(model) samples the model as it is."
     )

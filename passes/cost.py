@@ -66,7 +66,7 @@ class Footprint:
         self._events = [(sizes[node], freed[node]) for node in graph.nodes if sizes[node] or freed[node]]
 
     def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
-        """In bytes: the most that is alive at once, and the largest tensor. A data-dependent size counts as 1."""
+        """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""
 
         @cache
         def evaluated(size: sympy.Expr) -> int:

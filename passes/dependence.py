@@ -91,7 +91,7 @@ class Dependence:
         return {found for n in numbers for found in (n, *nx.ancestors(self.graph, n))}
 
     def site_of(self, number: int) -> int | None:
-        """The noise site whose masks the step reads: itself, or the one that a pooling of dropped values follows."""
+        """The noise site whose masks the step reads: itself, or the one before a pool of dropped values."""
         if self.steps[number].kind == "noise":
             return number
         return max(self.sources[number]) if self.nodes[number].target == DROPPED_MAX else None
@@ -127,7 +127,7 @@ class Dependence:
         return [_layout(shape, [row[n].indices[0] for row in rows]) for n, shape in enumerate(self.shapes)]
 
     def _row_candidates(self, axis: int) -> list[dict[int, Trail]]:
-        """The axis of the first output, with an axis of that size in each other output: the first, or the last."""
+        """The axis of the first output, and in each other output the first or last axis of that size."""
         first, *others = self.outputs
         size = self.shapes[first][axis]
         matches = [[a for a, n in enumerate(self.shapes[other]) if n == size] for other in others]

@@ -82,7 +82,7 @@ def explain(analysis: Analysis, cost: float, rejected: Mapping[str, str], narrow
         )
     elif given.kind == "masks":
         notes.append(
-            f"The {given.count} likeliest patterns of a few masks are propagated apart, each with its probability."
+            f"The {given.count} likeliest patterns of a few masks are propagated apart, with their weights."
         )
     if narrowed:
         notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")

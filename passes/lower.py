@@ -47,7 +47,7 @@ def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
 
 
 def free_layouts(graph: fx.Graph) -> None:
-    """Strides at run time need not be those seen while tracing: a view may have to copy, and a copy may not."""
+    """Strides at run time need not be those traced: a view may have to copy, and a copy may not."""
     for node in graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
@@ -102,7 +102,7 @@ def _transposed_convolution(
 def _separable(
     cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]
 ) -> Tensor:
-    """The transpose of an operator that treats each axis of space alike: a matrix for each, read off the operator.
+    """The transpose of an operator that treats each axis of space alike: a matrix for each, read off it.
 
     PyTorch's own derivatives of these take no symbolic sizes, or have no ONNX form.
     """

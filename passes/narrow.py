@@ -11,8 +11,8 @@ from avp_fx.covariance.precision import COARSE, FINE
 aten = torch.ops.aten
 _NAMES = (
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
-    "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip roll "
-    "upsample_bilinear2d upsample_nearest2d avg_pool2d"
+    "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
+    "roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
 _NARROWABLE = {getattr(aten, name) for name in _NAMES.split()}
 _VIEWS = {

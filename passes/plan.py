@@ -126,7 +126,7 @@ class _Planner:
     def _block(self, number: int, without: Sequence[int] = ()) -> float:
         """A size that depends on the input's shape counts as unbounded, so that one plan serves all shapes.
 
-        But a tiny graph, or a small linear one, can do without a sketch, which is worth a plan for each shape.
+        But a tiny graph, or a small linear one, can do without a sketch: that is worth a plan for each shape.
         """
         size, example = self.facts.layouts[number].block(without), value(self.facts.nodes[number])
         if not size.is_number and self.is_small and private.hint_of(size, example) <= MOST_SWEPT:
@@ -271,7 +271,7 @@ class _Planner:
         tail: Sequence[int],
         rank: int,
     ) -> dict[tuple[int, bool], Tracking]:
-        """For each source that later steps need columns of, keyed by (node, whether it is the site's own noise)."""
+        """For each source whose columns are needed, keyed by (node, whether it is the site's own noise)."""
         facts, counts, inherits = self.facts, {}, set()
         for n, step in enumerate(facts.steps):
             separate = step.kind == "noise" and self._is_separate(n, conditioning)

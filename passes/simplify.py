@@ -196,8 +196,11 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
     ]
     for previous, step in zip([node, *path], path, strict=False):
         swapped = [
-            fx.node.map_arg((step.args, step.kwargs), lambda a: end if a is previous else a) for end in ends
-        ]  # noqa: B023
+            fx.node.map_arg(
+                (step.args, step.kwargs), ({a: a for a in step.all_input_nodes} | {previous: end}).get
+            )
+            for end in ends
+        ]
         ends = [emit(user, step.target, *args, **kwargs) for args, kwargs in swapped]  # type: ignore[arg-type]
         for end in ends:
             end.meta.update(provenance(step))

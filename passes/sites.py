@@ -122,6 +122,7 @@ def _as_coin(node: fx.Node) -> None:
         elif name not in (aten._to_copy, aten.clone, aten.detach, aten.alias):
             return None
         node = user
+    return None
 
 
 def _is_fraction(number: Any) -> bool:

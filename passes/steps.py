@@ -97,7 +97,8 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
     if failures:
         raise UnsupportedOpError(
             "Noise reaches operators that avp_fx cannot propagate it through:\n" + "\n".join(failures) + "\n"
-            "Apply them to the result instead, add a rule with avp_fx.register_rule, or use avp_fx.monte_carlo."
+            "Apply them to the result instead, add a rule with avp_fx.register_rule, "
+            "or use avp_fx.monte_carlo."
         )
     return bound
 

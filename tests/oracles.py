@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ class Function(nn.Module):
 
 def mlp(*sizes, p=0.2, activation=nn.ReLU):
     layers = []
-    for before, after in zip(sizes, sizes[1:-1], strict=False):
+    for before, after in pairwise(sizes[:-1]):
         layers += [nn.Linear(before, after), activation(), nn.Dropout(p)]
     return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
 

@@ -251,13 +251,9 @@ SLOW = {
 
 
 def main_output(output):
-    return (
-        output
-        if isinstance(output, torch.Tensor | avp_fx.Moments)
-        else output["out"]
-        if "out" in output
-        else output.logits
-    )
+    if isinstance(output, torch.Tensor | avp_fx.Moments):
+        return output
+    return output["out" if "out" in output else "logits"]
 
 
 def only_dropout(model):

@@ -39,7 +39,7 @@ class Rows:
         return Rows(tuple(parts), self.positions)
 
     def gather(self, tensor: Tensor, any_order: bool = False) -> Tensor:
-        """From (*lead, *shape) to (*lead, *rows, block size). With `any_order`, the block is in memory's order."""
+        """From (*lead, *shape) to (*lead, *rows, block size). `any_order` leaves the block as in memory."""
         lead = tensor.shape[: tensor.ndim - len(self.parts)]
         split = tensor.expand(*lead, *self.shape).reshape(*lead, *self._split)
         ordered = split.movedim(self._moved(len(lead)), self._front(len(lead)))

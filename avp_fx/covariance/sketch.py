@@ -14,7 +14,7 @@ from torch import Tensor
 from avp_fx.covariance.numerics import TINY, root
 from avp_fx.covariance.precision import coarsely
 
-# The ranks at which an entry's own sketch counts for half: among positions, which share much, and among features.
+# The ranks at which an entry's own sketch counts for half. Positions share more than features do.
 _HALF_TRUST_IN_SPACE, _HALF_TRUST_IN_FEATURES = 12, 2
 NEIGHBOURHOOD = 8
 _RESAMPLERS = {

@@ -34,7 +34,7 @@ class Source:
         return [1 if self.loadings is None else self.loadings.shape[0], *self.variables.block]
 
     def arranged(self, directions: Tensor) -> Tensor:
-        """Directions (count, cases, variables) as values of the variables: (count, layers, cases, *their shape)."""
+        """Directions (count, cases, variables) as values of the variables: (count, layers, cases, *shape)."""
         layers, *block = self.block
         return self.variables.tile(directions.unflatten(2, (layers, math.prod(block))).transpose(1, 2))
 

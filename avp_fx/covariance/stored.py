@@ -259,6 +259,6 @@ def _numbered(var: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _untracked() -> UntrackedAxisError:
     return UntrackedAxisError(
-        "The entries asked for are correlated, and the plan kept the correlation along the channel axis only. "
+        "The entries asked for are correlated, and the plan kept the correlation along the channels only. "
         'Pass the function of the output that you need as transform(model, select=...), or use cov="full".'
     )

@@ -39,10 +39,8 @@ _FORMULAS: dict[Any, Formula] = {
 for _op, _formula in _FORMULAS.items():
     rule(_op, pointwise=True)(from_formula(_formula))
 
-SMOOTH = {
-    getattr(aten, name).default
-    for name in "sigmoid tanh silu mish softplus log_sigmoid erf erfc sin cos atan sinh cosh asinh expm1".split()  # noqa: SIM905
-}
+_SMOOTH_NAMES = "sigmoid tanh silu mish softplus log_sigmoid erf erfc sin cos atan sinh cosh asinh expm1"
+SMOOTH = {getattr(aten, name).default for name in _SMOOTH_NAMES.split()}
 ONE_SIGNED = {getattr(aten, name).default for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")}
 for _op in (*SMOOTH, *ONE_SIGNED, aten.elu.default, aten.celu.default):
     rule(_op, pointwise=True)(from_function(_op, one_signed=_op in ONE_SIGNED))

@@ -27,7 +27,7 @@ def _embedding(weight: Tensor, index: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def _placed(x: Random | Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int, int]:
-    """The axes of `x` that `indices` leave alone, where the indexed ones go among them, and how many they become."""
+    """The axes of `x` that `indices` leave alone, the indexed ones' place among them, and their new count."""
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         raise Refusal("a boolean mask as an index makes the shape depend on the data; use torch.where")
     used = [dim for dim, index in enumerate(indices) if index is not None]

@@ -55,7 +55,7 @@ def from_function(function: Callable[..., Tensor], smooth: bool = True, one_sign
 
 
 def from_formula(formula: Formula) -> Rule:
-    """The rule for a sympy expression in one symbol, or a function from the operator's other arguments to one."""
+    """The rule for a sympy expression in one symbol, or for a function from the other arguments to one."""
 
     def step(x: Random, *args: Any, **kwargs: Any) -> Step:
         if any(isinstance(argument, Random | Tensor) for argument in (*args, *kwargs.values())):

@@ -129,7 +129,7 @@ def _max_pool(space: int, x: Tensor, *window: Any) -> Tensor:
 
 @torch.library.custom_op("avp_fx::winners", mutates_args=())
 def winners(x: Tensor, pooled: Tensor, kernel: Sequence[int], tiles: bool) -> Tensor:
-    """Stands for a max-pool's random indices until an unpooling takes them. `tiles`: windows tile the input."""
+    """Stands for a max-pool's random indices until an unpooling takes them. `tiles`: no overlap or gap."""
     raise NotImplementedError("only the passes read this operator")
 
 
@@ -185,7 +185,7 @@ for _pool, _space in MAX_POOLS.items():
 def unpool_to_winner(
     value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequence[int], rectified: bool
 ) -> Tensor:
-    """Puts `value` where `x` has its maximum. `rectified`: the pool saw relu(x), whose ties go to the first."""
+    """Puts `value` where `x` has its maximum. `rectified`: the pool saw relu(x), so the first zero wins."""
 
     def awarded(prize: Tensor, entrants: list[Tensor]) -> list[Tensor]:
         if not (half := len(entrants) // 2):
@@ -286,7 +286,7 @@ def _distinct(mean: Tensor, axis: int) -> Tensor:
 
 
 def _rivalries(x: Random | Tensor, mean: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """For entries i and j of a window: P(j beats i), and the deviation times the density of their difference at 0."""
+    """For entries i and j of a window: P(j beats i), and their difference's deviation × density at 0."""
     order = _order(mean, axis)
     gap = mean.unsqueeze(axis - 1) - mean.unsqueeze(axis)
     if not isinstance(x, Random):

@@ -234,7 +234,7 @@ CASES = [
     *(
         Case(
             f"{kind}_pad{n}d",
-            lambda x, op=getattr(aten, f"{kind}_pad{n}d"), n=n: op(x, [1, 0] * n),
+            lambda x, name=f"{kind}_pad{n}d", n=n: getattr(aten, name)(x, [1, 0] * n),
             (1, 2, *[2] * n),
         )
         for kind in ("reflection", "replication")
@@ -303,4 +303,7 @@ CASES = [
 ]
 
 # Capture removes these before any rule is looked up, or they are noise, which `test_noise.py` covers.
-ELSEWHERE = "alias clone contiguous positive lift_fresh_copy reshape batch_norm drop dropped_max gaussian uniform sparse_product"
+ELSEWHERE = (
+    "alias clone contiguous positive lift_fresh_copy reshape batch_norm "
+    "drop dropped_max gaussian uniform sparse_product"
+)
