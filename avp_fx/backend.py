@@ -26,7 +26,7 @@ class Uncertain(Tensor):
     """Carries `Moments` where Dynamo needs a tensor. Every operator raises, as it would lose the variance."""
 
     moments: Moments
-    __torch_function__ = private.disabled_torch_function
+    __torch_function__: Any = private.disabled_torch_function
 
     @staticmethod
     def __new__(cls, moments: Moments) -> "Uncertain":
@@ -135,17 +135,16 @@ def compile_graph(
             *(values[place].item() if place in graph.floats else values[place] for place in graph.taken)
         )
         varying = iter(net.cache.latest.random)
-        # A fixed result may be one that the model keeps for itself, so it stays a plain tensor.
-        return [
-            x if not isinstance(x, Tensor | Moments) else Uncertain(x) if next(varying) else _plain(x)
-            for x in results
-        ]
+        return [_carrier(x, next(varying)) if isinstance(x, Tensor | Moments) else x for x in results]
 
     return run
 
 
-def _plain(result: Tensor | Moments) -> Tensor:
-    return result.mean if isinstance(result, Moments) else result
+def _carrier(result: Tensor | Moments, varies: bool) -> Tensor:
+    if isinstance(result, Tensor):
+        return result
+    # A fixed result may be one that the model keeps for itself, so it stays a plain tensor.
+    return Uncertain(result) if varies else result.mean
 
 
 def _raising(error: AvpError) -> Callable[..., NoReturn]:

@@ -220,7 +220,8 @@ def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Ma
     ]
     base = attempt(training)
     _require_repeatable(model, training, call, base, devices)
-    forced, rejected, accepted = False, {}, []
+    forced, rejected = False, {}
+    accepted: list[Any] = []
     for group in _groups(candidates, accepted):
         try:
             trial = attempt(training | set(group))

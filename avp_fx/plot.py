@@ -58,7 +58,7 @@ def band(
         )
     ax.plot(along(x), along(result.mean), color="C0", label="mean")
     if data is not None:
-        ax.scatter(*map(_values, data), s=6, color="0.2", label="data")
+        ax.scatter(_values(data[0]), _values(data[1]), s=6, color="0.2", label="data")
     ax.legend(frameon=False)
     return figure
 

@@ -50,9 +50,8 @@ class _Running:
         shift = self.first / self.count
         var = ((self.second - shift * self.first) / freedom).clamp_min(0).masked_fill(shift.isinf(), 0)
         kept = Correlation(torch.cat(self.kept).sub_(shift).nan_to_num_(0), kind="samples")
-        return Moments.trusted(
-            (self.centre + shift).to(self.dtype), var, kept, ending and Link(ending.kind, ending.dim)
-        )
+        link = None if ending is None else Link(ending.kind, ending.dim)
+        return Moments.trusted((self.centre + shift).to(self.dtype), var, kept, link)
 
 
 class _Sampler:
@@ -107,9 +106,9 @@ class _Sampler:
                     total.add(result)
         # A stratified mean is nearly exact, so estimating it costs the variance no degree of freedom.
         freedom = self._samples - (not self._stratified)
-        pairs = zip(totals, self._graph.endings, strict=True)
+        ended = zip(totals, self._graph.endings, strict=True)
         return self._captured.output.filled(
-            x.moments(freedom, ending) if isinstance(x, _Running) else Moments.of(x) for x, ending in pairs
+            x.moments(freedom, ending) if isinstance(x, _Running) else Moments.of(x) for x, ending in ended
         )
 
 

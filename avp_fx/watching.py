@@ -25,7 +25,9 @@ class Watch:
             if name != "training"
         ]
         settings = [entry for entry in attributes if _is_setting(entry[2])]
-        self._tables, self._names, self._values = ([entry[part] for entry in settings] for part in range(3))
+        self._tables = [table for table, _, _ in settings]
+        self._names = [name for _, name, _ in settings]
+        self._values = [value for _, _, value in settings]
         self._readable = [
             (
                 m,

@@ -82,7 +82,7 @@ def whole(module: fx.GraphModule) -> fx.GraphModule:
     """The graph without its marks, for all rows at once."""
     plain = copied(module)
     for node in plain.graph.find_nodes(op="call_function", target=entry):
-        node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+        node.replace_all_uses_with(node.args[0])
         plain.graph.erase_node(node)
     plain.recompile()
     return plain
@@ -90,7 +90,7 @@ def whole(module: fx.GraphModule) -> fx.GraphModule:
 
 def batched(module: fx.GraphModule) -> Batched | None:
     entries = module.graph.find_nodes(op="call_function", target=entry)
-    batch = _sizes(value(entries[0]))[entries[0].args[1]] if entries else None  # type: ignore[index]
+    batch = _sizes(value(entries[0]))[entries[0].args[1]] if entries else None
     if batch is None or not batch.is_symbol:
         return None
     once, each = cut(module, entries, sources=[marked.args[0] for marked in entries])

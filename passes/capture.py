@@ -133,7 +133,7 @@ def capture(
 
     module, signature = program.graph_module, program.graph_signature
     output = module.graph.output_node()
-    returned = zip(output.args[0], signature.output_specs, strict=True)  # type: ignore[arg-type]
+    returned = zip(output.args[0], signature.output_specs, strict=True)
     output.args = ([node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],)
     private.resume_guards([node.meta["val"] for node in module.graph.find_nodes(op="placeholder")])
     editing.tidy(module.graph)

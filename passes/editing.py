@@ -182,7 +182,7 @@ def entry(x: Tensor, axis: int) -> Tensor:
 
 
 def provenance(node: fx.Node) -> dict[str, Any]:
-    kept = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "custom") if key in node.meta}
+    kept = {key: x for key, x in node.meta.items() if key in ("nn_module_stack", "stack_trace", "custom")}
     return {**kept, "origin": origin_name(node)}
 
 

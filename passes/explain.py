@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -103,9 +104,9 @@ def _site(node: fx.Node) -> NoiseSite:
     rate = None
     if node.target == DROP:
         kind = "shared dropout" if node.args[2] else "dropout"
-        keep = node.args[1]
-        if isinstance(keep, fx.Node) and _is_number(keep):
-            rate = round(1 - keep.args[1], 12)  # type: ignore[operator]
+        keep: Any = node.args[1]
+        if _is_number(keep):
+            rate = round(1 - keep.args[1], 12)
     else:
         kind = "Gaussian" if node.target == GAUSSIAN else "uniform"
     return NoiseSite(

@@ -150,7 +150,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _channels_last,
     aten.convolution_backward.default: _transposed_convolution,
 }
-_FAMILIES = [
+_FAMILIES: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
     *((name, _transposed_resampling, ()) for name, _, _ in INTERPOLATIONS),
     *((f"avg_pool{space}d", _transposed_pooling, (space,)) for space in (2, 3)),
     *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),

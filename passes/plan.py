@@ -272,7 +272,8 @@ class _Planner:
         rank: int,
     ) -> dict[tuple[int, bool], Tracking]:
         """For each source whose columns are needed, keyed by (node, whether it is the site's own noise)."""
-        facts, counts, inherits = self.facts, {}, set()
+        facts, counts = self.facts, {}
+        inherits: set[int] = set()
         for n, step in enumerate(facts.steps):
             separate = step.kind == "noise" and self._is_separate(n, conditioning)
             own = (step.kind == "nonlinear" and self.matches_moments) or (
@@ -312,7 +313,7 @@ class _Planner:
         carriers = sorted(needs.feeding | needs.rescaled)
         later = {n: sum(self.work[m] for m in carriers if m >= n) for n in {key[0] for key in counts}}
         # Exact columns may cost what the sketch would on a whole forward pass, and then they save its noise.
-        budget = self.forward_work * rank
+        budget = float(self.forward_work * rank)
         most = float(self.options.rank or MOST_LOW_RANK_COLUMNS)
         if self.options.rank is None:
             budget = max(budget, NEGLIGIBLE_WORK * self._row_count)

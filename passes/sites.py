@@ -101,7 +101,8 @@ def _at_rate(op: Any, rate: float, x: Tensor, *rest: Any) -> Any:
 
 def _as_coin(node: fx.Node) -> None:
     """Recognises `rand < p`, `rand > p` and `floor(rand + p)` as the Bernoulli masks that they are."""
-    like, shift = node.args[0], 0
+    like = node.args[0]
+    shift: Any = 0
     while len(users := value_users(node)) == 1:
         user, name = users[0], getattr(users[0].target, "overloadpacket", None)
         others = [argument for argument in user.args if argument is not node]

@@ -58,12 +58,12 @@ class Bound:
 
 def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any], silenced: bool = False) -> Step:
     """`silenced`: as if the step's dropout kept everything."""
-    args, kwargs = fx.node.map_arg((call.args, call.kwargs), load)
+    args: Any = fx.node.map_arg(call.args, load)
     if silenced and call.target in _KEEP_ARGUMENT:
         args = [
             torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)
         ]
-    return rule(*args, **kwargs)
+    return rule(*args, **fx.node.map_arg(call.kwargs, load))
 
 
 def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
@@ -140,7 +140,7 @@ def _require_derivative(function: Callable[..., Tensor], call: fx.Node) -> None:
         with torch.enable_grad(), private.fake_mode(inputs):
             if not isinstance(call.target, private.OpOverload) or not private.has_autograd(call.target):
                 raise NotImplementedError
-            result = function(*args, **kwargs)  # type: ignore[arg-type]
+            result = function(*args, **kwargs)
             torch.autograd.grad(result, inputs, torch.ones_like(result), create_graph=True)
     except (RuntimeError, NotImplementedError) as error:
         raise Refusal("it has no rule, and no derivative to fall back on") from error

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -112,7 +112,8 @@ def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment) 
         operands = [operand.without_columns() for operand in operands]
     factor = diagonal = sketch = private = None
     if widths := [x.factor.shape[0] for x in operands if x.factor is not None]:
-        factor = linear.push(*(_padded(x, reduce(torch.sym_max, widths)) for x in operands))
+        width: Any = reduce(torch.sym_max, widths)  # type: ignore[arg-type]
+        factor = linear.push(*(_padded(x, width) for x in operands))
     if any(x.diagonal is not None for x in operands):
         variances = [x.zeros() if x.diagonal is None else x.diagonal for x in operands]
         diagonal = coarsely(linear.spread, *variances) if how.heavy else linear.spread(*variances)

@@ -68,7 +68,7 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
                 broadcaster(x, shape)(next(queue)) if isinstance(x, Random) else x if keeps_fixed else 0.0
                 for x in (a, b)
             ]
-            return torch.where(condition, *sides)
+            return torch.where(condition, sides[0], sides[1])
 
         return apply
 

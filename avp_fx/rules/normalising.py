@@ -20,8 +20,8 @@ aten = torch.ops.aten
 
 @torch.library.custom_op("avp_fx::normalise", mutates_args=())
 def normalise(x: Tensor, axes: Sequence[int], eps: float, centre: bool) -> Tensor:
-    x = x - x.mean(axes, keepdim=True) if centre else x
-    return x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
+    x = x - x.mean(list(axes), keepdim=True) if centre else x
+    return x * (x.square().mean(list(axes), keepdim=True) + eps).rsqrt()
 
 
 normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
@@ -30,7 +30,7 @@ normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
 @rule(normalise)
 def _normalise(x: Random, axes: Sequence[int], eps: float, centre: bool) -> Step:
     def average(t: Tensor) -> Tensor:
-        return t.mean(axes, keepdim=True)
+        return t.mean(list(axes), keepdim=True)
 
     def linearize() -> Linearization:
         count = math.prod(x.mean.shape[axis] for axis in axes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ X = sympy.Symbol("x", real=True)
 SMOOTH_POINTS, ROUGH_POINTS = 16, 64
 
 Matcher = Callable[[Tensor, Tensor], Matched]
-Formula = sympy.Expr | Callable[..., sympy.Expr]
+Formula: TypeAlias = sympy.Expr | Callable[..., sympy.Expr]
 
 
 def matched(x: Random, match: Matcher, *others: Any) -> Step:

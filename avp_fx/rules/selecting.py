@@ -27,7 +27,7 @@ from avp_fx.rules.step import Random, Refusal, Step, aligned, lifted, randoms
 
 aten = torch.ops.aten
 
-MAX_POOLS = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2, aten.max_pool3d.default: 3}
+MAX_POOLS: dict[Any, int] = {getattr(aten, f"max_pool{space}d").default: space for space in (1, 2, 3)}
 
 
 @rule(aten.maximum.default)

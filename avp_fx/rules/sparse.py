@@ -55,7 +55,7 @@ def _sparse_product(matrix: Tensor, x: Random, *_: bool) -> Step:
             pass
 
         @staticmethod
-        def backward(ctx: Any, cotangent: Tensor) -> Tensor:  # type: ignore[override]
+        def backward(ctx: Any, cotangent: Tensor) -> Tensor:
             with torch.no_grad():
                 return sparse_product(matrix, cotangent, False, True)
 
