@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from avp_fx import private
 from avp_fx.covariance.probes import COLUMNS, signed_columns
+from avp_fx.covariance.subspace import gram_schmidt
 from avp_fx.errors import DroppedCorrelationWarning
 from avp_fx.modes import Modes
 from avp_fx.options import Options
@@ -32,6 +33,7 @@ from avp_fx.private import pytree
 from avp_fx.result import Moments
 from avp_fx.runner import Runner, require_memory
 
+_SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, torch.ops.aten.linalg_qr.default: gram_schmidt}
 _ADVICE = {
     "full": 'cov="lowrank" never stores a dense covariance.',
     "other": "Lower the rank, pass smaller inputs, or use select= to ask for fewer outputs.",
@@ -107,8 +109,8 @@ class Propagator:
     def portable(self) -> Callable[[Sequence[Tensor]], Any]:
         """For an outer export or compile: one graph, in the model's own precision."""
         module = self._lowered(narrowed=False)
-        for node in module.graph.find_nodes(op="call_function", target=COLUMNS):
-            node.target = signed_columns
+        for node in module.graph.nodes:
+            node.target = _SPELLED_OUT.get(node.target, node.target)
         return self._wrapped(private.forward_of(whole(module)))
 
     def _wrapped(self, run: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[Tensor]], Any]:

@@ -78,9 +78,7 @@ def explain(analysis: Analysis, cost: float, rejected: Mapping[str, str], narrow
     ]
     given = schedule.conditioning
     if given.kind == "quadrature":
-        notes.append(
-            f"The noise is held at {given.count} points along the direction that moves the output most."
-        )
+        notes.append("The mean is run again on both sides of the direction that moves the output most.")
     elif given.kind == "masks":
         notes.append(
             f"The {given.count} likeliest patterns of a few masks are propagated apart, with their weights."
@@ -182,6 +180,8 @@ def _forms(analysis: Analysis) -> list[tuple[str, str]]:
             )
         elif readout is not None and readout.form == "matrix":
             form, reason = "diagonal", "its input is independent; W D Wᵀ is worked out on request"
+        elif how.subspace and len(facts.independent_axes(n)) < len(facts.shapes[n]):
+            form, reason = f"low-rank {schedule.rank}", "a weight's leading directions carry its correlations"
         elif "sketch" in kinds:
             form = f"low-rank {schedule.rank}"
             reason = (

@@ -25,6 +25,7 @@ HIDDEN_RANK = 4
 # Rows of a few outputs have little to pool a sketch over, and they cost little a column.
 VECTOR_RANK = 32
 MOST_DEFAULT_RANK = 128
+SUBSPACE_RANK, MOST_SUBSPACE_RANK = 8, 64
 ALWAYS_SWEPT = 32
 MOST_SWEPT = 128
 # Multiply-adds a row, below which exact columns cost less than the call around them.
@@ -98,6 +99,13 @@ class _Planner:
         rank = self.options.rank or self._default_rank(readouts, tail)
         tracking = self._tracking(needs, conditioning, anchors, tail, rank)
         treatments = [self._treatment(n, needs, tracking, conditioning, anchors) for n in self.numbers]
+        if (
+            "sketch" in tracking.values()
+            and len(tails) == len(readouts)
+            and self._is_dense_stack(needs, tail)
+        ):
+            rank = min(self.options.rank or max(rank // 2, SUBSPACE_RANK), MOST_SUBSPACE_RANK)
+            treatments = [how if n in tail else self._in_subspace(n, how) for n, how in enumerate(treatments)]
         return self._finished(treatments, readouts, anchors, tail, conditioning, rank)
 
     def _finished(
@@ -203,7 +211,7 @@ class _Planner:
             return Conditioning("masks", tuple(few), counts[depth], depth)
         deep = any(self.breaks[n] for n in facts.upstream(bends))
         if deep and sum(map(self._block, anchors)) <= MOST_OUTPUTS_FOR_QUADRATURE:
-            return Conditioning("quadrature", tuple(sites), 3)
+            return Conditioning("quadrature", tuple(sites))
         return Conditioning()
 
     def _reads_variance(self, number: int) -> bool:
@@ -244,6 +252,32 @@ class _Planner:
             2 ** int(math.log2(max(1, min(affordable, MOST_DEFAULT_RANK if sketched else VECTOR_RANK)))),
         )
 
+    def _is_dense_stack(self, needs: _Needs, tail: Sequence[int]) -> bool:
+        """Whether all the correlations that are needed arise in dense layers, with pointwise steps between."""
+
+        def fits(n: int) -> bool:
+            step = self.facts.steps[n]
+            if step.has_matrix:
+                return step.reads[0].summed == {-1}
+            uncorrelated = len(self.facts.independent_axes(n)) == len(self.facts.shapes[n])
+            return not step.shared and (self._is_pointwise(n) or (uncorrelated and not self.related[n]))
+
+        return all(map(fits, (needs.feeding | needs.rescaled) - set(tail)))
+
+    def _in_subspace(self, number: int, how: Treatment) -> Treatment:
+        carries = how.columns and (self.facts.steps[number].has_matrix or self._is_pointwise(number))
+        return replace(
+            how, subspace=carries, columns=False, rescales=False, noise="diagonal", fresh="diagonal"
+        )
+
+    def _is_pointwise(self, number: int) -> bool:
+        facts, step = self.facts, self.facts.steps[number]
+        if len(step.reads) != 1 or facts.shapes[number] != facts.shapes[facts.operands[number][0]]:
+            return False
+        (reads,) = step.reads
+        in_place = dict(reads.carried) == {axis: axis for axis in range(-len(facts.shapes[number]), 0)}
+        return in_place and not (reads.summed or reads.renumbered or step.rough_spread)
+
     def _is_separate(self, number: int, conditioning: Conditioning) -> bool:
         return bool(self.facts.steps[number].shared) or number in conditioning.sites
 
@@ -252,16 +286,7 @@ class _Planner:
         users = list(facts.graph.successors(number))
         if len(users) != 1 or number in facts.outputs or number in anchors or number in self.echoing:
             return False
-        (user,) = users
-        if (
-            len(facts.operands[user]) != 1
-            or facts.shapes[user] != facts.shapes[number]
-            or user in self.echoing
-        ):
-            return False
-        (reads,) = facts.steps[user].reads
-        in_place = dict(reads.carried) == {axis: axis for axis in range(-len(facts.shapes[user]), 0)}
-        return in_place and not (reads.summed or reads.renumbered or facts.steps[user].rough_spread)
+        return self._is_pointwise(users[0]) and users[0] not in self.echoing
 
     def _tracking(
         self,
@@ -354,6 +379,7 @@ class _Planner:
     def _poolings(self) -> list[Pooling]:
         facts, found = self.facts, []
         positions: list[set[int]] = []
+        hidden = facts.upstream([n for n, step in enumerate(facts.steps) if step.kind == "nonlinear"])
         for n, step in enumerate(facts.steps):
             shape, spatial = facts.shapes[n], set(step.positions)
             for x, reads in zip(facts.operands[n], step.reads, strict=True):
@@ -371,5 +397,6 @@ class _Planner:
             space = tuple(a for a in free if a in spatial)
             last = space == tuple(range(-len(space), 0)) and 0 < len(space) <= min(3, len(shape) - 2)
             wide = last and max(hint(value(facts.nodes[n]).shape[a]) for a in space) > NEIGHBOURHOOD
-            found.append(Pooling(space, tuple(a for a in free if a not in spatial)[-1:], wide))
+            features = tuple(a for a in free if a not in spatial)[-1:]
+            found.append(Pooling(space, features, wide, distinct=not space and n not in hidden))
         return found

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx import private
-from avp_fx.covariance import cases, stored, sweeps
+from avp_fx.covariance import cases, quadrature, stored, sweeps
 from avp_fx.covariance.belief import Belief
 from avp_fx.covariance.cases import Cases, Site
-from avp_fx.covariance.forward import Forward, Treatment
+from avp_fx.covariance.forward import Forward
 from avp_fx.covariance.linearization import Linearization
 from avp_fx.covariance.numerics import cholesky, widened
 from avp_fx.covariance.rows import Rows
@@ -60,7 +60,7 @@ class Propagation:
         """One for each output of the graph: `Moments` if it is floating-point."""
         schedule = self.schedule
         body = [n for n in range(len(self.facts.nodes)) if n not in schedule.tail]
-        main = self._forward(body, self._cases(body), schedule.treatments)
+        main = self._forward(body, self._cases(body))
         found = {
             n: self._read(n, main)
             for n, readout in schedule.readouts.items()
@@ -88,25 +88,21 @@ class Propagation:
         self,
         numbers: Iterable[int],
         given: Cases,
-        treatments: Sequence[Treatment],
         start: _Pass | None = None,
-        plain: bool = False,
     ) -> _Pass:
         run = start or _Pass(Forward(self.schedule.rank, given))
         for number in numbers:
-            linear = given.conditioned(
-                number, self._linearized(number, run.beliefs, plain), self.rows(number)
-            )
+            linear = given.conditioned(number, self._linearized(number, run.beliefs), self.rows(number))
             operands = [run.beliefs[x] for x in self.facts.operands[number]]
             run.linear[number] = linear
             run.beliefs[number] = run.forward.advance(
-                number, linear, operands, treatments[number], self.rows(number)
+                number, linear, operands, self.schedule.treatments[number], self.rows(number)
             )
         return run
 
-    def _linearized(self, number: int, beliefs: Mapping[int, Belief], plain: bool) -> Linearization:
+    def _linearized(self, number: int, beliefs: Mapping[int, Belief]) -> Linearization:
         bound, first_order = self.facts.bound[number], self.options.method == "taylor"
-        related = self.schedule.related[number] and not plain and self.options.cov != "diag"
+        related = self.schedule.related[number] and self.options.cov != "diag"
 
         def load(node: fx.Node) -> Any:
             if node not in bound.operands:
@@ -127,34 +123,37 @@ class Propagation:
         return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
 
     def _cases(self, body: Sequence[int]) -> Cases:
-        """Chooses what to condition on, from a first pass that ignores correlations."""
         wanted = self.schedule.conditioning
-        if wanted.kind == "none":
+        if wanted.kind != "masks":
             return Cases()
-        plain = [
-            Treatment(defers=how.defers, separate=how.separate, shared=how.shared, heavy=how.heavy)
-            for how in self.schedule.treatments
-        ]
-        scout = self._forward(body, Cases(), plain, plain=True)
-        sites = {n: Site(scout.forward.noise[n], scout.linear[n].gain) for n in wanted.sites}
-        if wanted.kind == "masks":
-            return cases.over_masks(wanted.depth, sites)
-        reached = ((n, cotangent) for n, cotangent in self._cotangents(scout) if n in sites)
-        return cases.along_dominant(
-            {n: replace(sites[n], sensitivity=sites[n].source.sensitivity(c)) for n, c in reached}
-        )
+        # Only the sites' rates and shapes are read, so the rest of this pass is pruned.
+        scout = self._forward([n for n in body if n <= max(wanted.sites)], Cases())
+        return cases.over_masks(wanted.depth, self._sites(scout))
 
-    def _cotangents(self, run: _Pass) -> Iterable[tuple[int, Tensor]]:
-        tape = {
-            n: sweeps.Record(linear.push, self.facts.operands[n], linear.mean)
-            for n, linear in run.linear.items()
-        }
-        return sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors})
+    def _sites(self, run: _Pass) -> dict[int, Site]:
+        return {n: Site(run.forward.noise[n], run.linear[n].gain) for n in self.schedule.conditioning.sites}
+
+    def _anchor_means(self, beliefs: Mapping[int, Belief]) -> Tensor:
+        return torch.cat([self.rows(n).gather(beliefs[n].mean) for n in self.schedule.anchors], -1)
+
+    def _anchor_moments(self, run: _Pass) -> tuple[Tensor, Tensor]:
+        tape = {n: sweeps.Record(x.push, self.facts.operands[n], x.mean) for n, x in run.linear.items()}
+        cotangents = sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors})
+        means, (gram, sensitivities) = (
+            self._anchor_means(run.beliefs),
+            sweeps.covariance(cotangents, run.forward),
+        )
+        if self.schedule.conditioning.kind != "quadrature":
+            return run.forward.cases.combined(means, gram)
+        rule = quadrature.along_dominant(self._sites(run), sensitivities, gram, run.forward)
+        sides: dict[int, Belief] = {}
+        for n, belief in run.beliefs.items():
+            linear = rule.sides.conditioned(n, self._linearized(n, sides), self.rows(n))
+            sides[n] = rule.given(belief, linear.mean, self.schedule.treatments[n], self.rows(n))
+        return rule.combined(means, gram, self._anchor_means(sides))
 
     def _swept(self, run: _Pass) -> dict[int, Moments]:
-        anchors, given = self.schedule.anchors, run.forward.cases
-        means = torch.cat([self.rows(n).gather(run.beliefs[n].mean) for n in anchors], -1)
-        mean, gram = given.combined(means, sweeps.covariance(self._cotangents(run), run.forward))
+        anchors, (mean, gram) = self.schedule.anchors, self._anchor_moments(run)
         found, start = {}, 0
         for n in anchors:
             rows = self.rows(n)
@@ -166,7 +165,7 @@ class Propagation:
             if below := [m for m in self.schedule.tail if self._anchor_of(m) == n]:
                 factor = rows.scatter(cholesky(block))[:, None]
                 start_from = _Pass(Forward(0, Cases(), factor.shape[0]), {n: Belief(centre[None], factor)})
-                tail = self._forward(below, Cases(), self.schedule.treatments, start_from)
+                tail = self._forward(below, Cases(), start_from)
                 found |= {m: self._read(m, tail) for m in below if m in self.schedule.readouts}
         return found
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from avp_fx.covariance.linearization import Map
 from avp_fx.covariance.numerics import plus, root
-from avp_fx.covariance.sketch import Pooling, correlation, rescaled
+from avp_fx.covariance.sketch import Pooling, correlation, rescaled, significant_sum
+from avp_fx.covariance.subspace import Subspace
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Belief:
     """(rank, cases, *shape): the response to fixed probes of those other sources."""
     private: Tensor | None = None
     """Independent variance, held back so that a run of pointwise steps makes one source."""
+    subspace: Subspace | None = None
+    """Correlations among the entries whose variance is in `diagonal`."""
 
     @cached_property
     def var(self) -> Tensor:
@@ -67,11 +70,16 @@ class Belief:
             diagonal = rescaled(diagonal, push(self.sketch), pooling)
         return diagonal if self.factor is None else diagonal + push(self.factor).square().sum(0)
 
-    def expected(self, bilinear: Map, other: "Belief") -> Tensor | None:
-        """The mean of a bilinear function of the two tensors' deviations."""
-        return plus(
-            _paired(bilinear, self.factor, other.factor), _paired(bilinear, self.sketch, other.sketch)
-        )
+    def expected(self, bilinear: Map, other: "Belief", sceptical: bool) -> Tensor | None:
+        """The mean of a bilinear function of the two tensors' deviations.
+
+        `sceptical` is for a sum of products that mostly cancel, of which a sketch sees mainly noise.
+        """
+        exact = _paired(bilinear, self.factor, other.factor)
+        if self.sketch is None or other.sketch is None:
+            return exact
+        terms = bilinear(self.sketch, other.sketch)
+        return plus(exact, significant_sum(terms) if sceptical else terms.sum(0))
 
 
 def _paired(bilinear: Map, first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -19,6 +19,7 @@ from avp_fx.covariance.probes import probes
 from avp_fx.covariance.rows import Rows
 from avp_fx.covariance.sketch import Pooling, rescaled
 from avp_fx.covariance.source import Source
+from avp_fx.covariance.subspace import through
 
 Tracking = Literal["diagonal", "sketch", "exact"]
 
@@ -31,6 +32,8 @@ class Treatment:
     """Whether it carries the columns of earlier sources."""
     rescales: bool = False
     """Whether its diagonal is corrected by the sketch."""
+    subspace: bool = False
+    """Whether it carries correlations within a weight's leading directions, and no columns."""
     defers: bool = False
     """Whether its independent variance joins the next step's."""
     noise: Tracking = "diagonal"
@@ -54,12 +57,13 @@ class Forward:
         self.noise: dict[int, Source] = {}
         self.fresh: dict[int, Source] = {}
         self._exact_columns = exact_columns
-        self._drift: dict[Tracking, Tensor] = {}
+        self.directions: dict[int, tuple[Tracking, Tensor]] = {}
+        """By noise site: the value of each of its variables in each column."""
 
     def advance(
         self, step: int, linear: Linearization, operands: Sequence[Belief], how: Treatment, rows: Rows
     ) -> Belief:
-        belief = _carried(linear, operands, how)
+        belief = _carried(linear, operands, how, self.rank)
         fresh = plus(linear.fresh, belief.private)
         belief = replace(belief, private=None)
         if linear.noise is not None and how.separate:
@@ -84,20 +88,14 @@ class Forward:
         if tracking == "diagonal":
             return belief
         if tracking == "sketch":
-            # Each quadrature point has probes of its own, so that their errors partly cancel.
-            sets = self.cases.count if self.cases.direction else 1
-            directions = probes(source.block, self.rank, sets, 2 * step + is_noise, belief.mean)
+            directions = probes(source.block, self.rank, 2 * step + is_noise, belief.mean)
         else:
             identity = torch.eye(math.prod(source.block), dtype=belief.mean.dtype, device=belief.mean.device)
-            directions = F.pad(identity, [0, 0, self._exact_columns, 0])[:, None]
+            directions = F.pad(identity, [0, 0, self._exact_columns, 0])
             self._exact_columns = directions.shape[0]
-        if is_noise and step in self.cases.direction:
-            directions, self._drift[tracking] = self.cases.deflated(
-                step, directions, self._drift.get(tracking)
-            )
-            values = source.variables.scatter(directions)[:, None]
-        else:
-            values = source.arranged(directions)
+        if is_noise:
+            self.directions[step] = tracking, directions
+        values = source.arranged(directions)
         if tracking == "sketch":
             probed = source.response(coarse(values))
             return replace(belief, sketch=fine(probed if belief.sketch is None else belief.sketch + probed))
@@ -106,8 +104,12 @@ class Forward:
         return replace(belief, factor=plus(earlier, response))
 
 
-def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment) -> Belief:
+def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment, rank: int) -> Belief:
     """The part of the output's covariance that comes from its operands."""
+    if how.subspace and linear.matrix is not None:
+        var, found = through(linear.matrix, operands[0].var, operands[0].subspace, rank)
+        return Belief(linear.mean, diagonal=var, subspace=found)
+    subspace = operands[0].subspace if how.subspace and operands else None
     if not how.columns:
         operands = [operand.without_columns() for operand in operands]
     factor = diagonal = sketch = private = None
@@ -125,7 +127,7 @@ def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment) 
         private = linear.spread(operands[0].private)
     if how.rescales and diagonal is not None and sketch is not None:
         diagonal = rescaled(diagonal, sketch, how.pooling)
-    return Belief(linear.mean, factor, diagonal, sketch, private)
+    return Belief(linear.mean, factor, diagonal, sketch, private, subspace and subspace.scaled(linear.push))
 
 
 def _padded(belief: Belief, width: int) -> Tensor:

@@ -13,29 +13,28 @@ from avp_fx.private import outside_tracing
 _PRIME = 2**31 - 1
 
 
-def probes(block: Sequence[int], rank: int, sets: int, salt: int, like: Tensor) -> Tensor:
-    """(rank, sets, block size): in each set, each entry has one column to itself, with a sign of ±1.
+def probes(block: Sequence[int], rank: int, salt: int, like: Tensor) -> Tensor:
+    """(rank, block size): each entry has one column to itself, with a sign of ±1.
 
     The outer products of the columns sum to the identity on the diagonal. Off it they cancel on
     average, and exactly for near neighbours, which never share a column. An entry's column and
     sign depend on its indices alone, so a longer sequence extends a shorter one's probes.
     """
-    signed = COLUMNS(
-        [size for size in block if not (isinstance(size, int) and size == 1)], rank, sets, salt, like.device
-    )
-    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None, None]
+    sizes = [size for size in block if not (isinstance(size, int) and size == 1)]
+    signed = COLUMNS(sizes, rank, salt, like.device)
+    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None]
     return (signed.sign() * (signed.abs() == column)).to(like.dtype)
 
 
-def signed_columns(sizes: Sequence[int], rank: int, sets: int, salt: int, device: torch.device) -> Tensor:
-    """(sets, entries): each entry's column, counted from 1, with its sign."""
+def signed_columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
+    """Each entry's column, counted from 1, with its sign."""
     strides = [0] * len(sizes) + [max(1, round(math.sqrt(rank))), 1]
-    code = colour = _scrambled(7919 * (sets * salt + torch.arange(sets, device=device)) + 104729)
+    code = colour = _scrambled(torch.full((1,), 7919 * salt + 104729, device=device))
     for size, stride in zip(sizes, strides[2:], strict=True):
         index = torch.arange(size, device=device)
         code = _scrambled(code[..., None] + index)
         colour = colour[..., None] + stride * index if stride else code
-    return ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(sets, -1)
+    return ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(-1)
 
 
 def _scrambled(code: Tensor) -> Tensor:
@@ -47,15 +46,14 @@ _remembered = lru_cache(maxsize=1024)(torch.inference_mode(False)(signed_columns
 
 
 @torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
-def _columns(sizes: Sequence[int], rank: int, sets: int, salt: int, device: torch.device) -> Tensor:
+def _columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
     """One node to trace, and worked out once for each sequence length."""
-    return (_remembered if math.prod(sizes) <= 2**18 else signed_columns)(
-        tuple(sizes), rank, sets, salt, device
-    ).clone()
+    compute = _remembered if math.prod(sizes) <= 2**18 else signed_columns
+    return compute(tuple(sizes), rank, salt, device).clone()
 
 
 _columns.register_fake(
-    lambda sizes, _, sets, __, device: torch.empty(sets, math.prod(sizes), dtype=torch.int16, device=device)
+    lambda sizes, _, __, device: torch.empty(math.prod(sizes), dtype=torch.int16, device=device)
 )
 COLUMNS = torch.ops.avp_fx.signed_columns.default
 

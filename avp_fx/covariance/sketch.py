@@ -14,8 +14,10 @@ from torch import Tensor
 from avp_fx.covariance.numerics import TINY, root
 from avp_fx.covariance.precision import coarsely
 
-# The ranks at which an entry's own sketch counts for half. Positions share more than features do.
-_HALF_TRUST_IN_SPACE, _HALF_TRUST_IN_FEATURES = 12, 2
+# The ranks at which an entry's own sketch counts for half. Positions and hidden features are much
+# alike; the features of an output, such as its classes, are not.
+_HALF_TRUST_IF_ALIKE, _HALF_TRUST_IF_DISTINCT = 12, 2
+_SQUARED_STANDARD_ERRORS = 4
 NEIGHBOURHOOD = 8
 _RESAMPLERS = {
     1: (F.avg_pool1d, torch.ops.aten.upsample_linear1d.default),
@@ -32,6 +34,8 @@ class Pooling:
     features: tuple[int, ...] = ()
     local: bool = False
     """Whether the positions are the last axes, and wide enough to have neighbourhoods."""
+    distinct: bool = False
+    """Whether the features differ too much for their pool to say a lot about each."""
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -69,6 +73,15 @@ def correlation(first: Tensor, second: Tensor, pooling: Pooling) -> Tensor:
     return pooled + (own - pooled) * _trust(first, pooling)
 
 
+def significant_sum(terms: Tensor) -> Tensor:
+    """The sum over the columns, shrunk to zero where their own scatter could explain it."""
+    rank, total = terms.shape[0], terms.sum(0)
+    if rank == 1:
+        return total
+    noise = (rank * terms.square().sum(0) - total.square()) / (rank - 1)
+    return total * (1 - _SQUARED_STANDARD_ERRORS * noise / (total.square() + TINY)).clamp(0, 1)
+
+
 def _trust(sketch: Tensor, pooling: Pooling) -> float:
     rank = sketch.shape[0]
-    return rank / (rank + (_HALF_TRUST_IN_SPACE if pooling.positions else _HALF_TRUST_IN_FEATURES))
+    return rank / (rank + (_HALF_TRUST_IF_DISTINCT if pooling.distinct else _HALF_TRUST_IF_ALIKE))

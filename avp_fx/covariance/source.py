@@ -34,9 +34,9 @@ class Source:
         return [1 if self.loadings is None else self.loadings.shape[0], *self.variables.block]
 
     def arranged(self, directions: Tensor) -> Tensor:
-        """Directions (count, cases, variables) as values of the variables: (count, layers, cases, *shape)."""
+        """Directions (count, variables) as values of the variables: (count, layers, 1, *shape)."""
         layers, *block = self.block
-        return self.variables.tile(directions.unflatten(2, (layers, math.prod(block))).transpose(1, 2))
+        return self.variables.tile(directions.unflatten(1, (layers, 1, math.prod(block))))
 
     def response(self, values: Tensor) -> Tensor:
         """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""

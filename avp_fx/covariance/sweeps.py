@@ -56,16 +56,16 @@ def _transposed(push: Map, means: Sequence[Tensor], cotangent: Tensor) -> Sequen
     return torch.func.vjp(push, *origins)[1](cotangent)
 
 
-def covariance(cotangents: Iterable[tuple[int, Tensor]], forward: Forward) -> Tensor:
-    """(cases, *rows, K, K): the sum over all sources, less the direction that the cases hold fixed."""
+def covariance(
+    cotangents: Iterable[tuple[int, Tensor]], forward: Forward
+) -> tuple[Tensor, dict[int, Tensor]]:
+    """The sum over all sources, (cases, *rows, K, K); and the Jacobian of each site that is a source apart."""
     total: Any = None
-    along = None
+    sensitivities = {}
     for step, cotangent in cotangents:
         if step in forward.fresh:
             total = plus(total, forward.fresh[step].gram(cotangent))
         if step in forward.noise:
-            sensitivity = forward.noise[step].sensitivity(cotangent)
-            total = plus(total, gram(sensitivity))
-            if step in forward.cases.direction:
-                along = plus(along, (sensitivity * forward.cases.direction[step]).sum(-1, keepdim=True))
-    return total if along is None else total - gram(along)
+            sensitivities[step] = forward.noise[step].sensitivity(cotangent)
+            total = plus(total, gram(sensitivities[step]))
+    return total, sensitivities

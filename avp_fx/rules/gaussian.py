@@ -29,8 +29,12 @@ def density(z: Tensor) -> Tensor:
     return (z * z * -0.5).exp() * (2 * math.pi) ** -0.5
 
 
+def cumulative(z: Tensor) -> Tensor:
+    """Four times as fast as `upper_tail`, but it rounds the far tail to zero."""
+    return 0.5 + 0.5 * torch.erf(z * 0.5**0.5)
+
+
 def upper_tail(z: Tensor) -> Tensor:
-    # ndtr rounds the far tail to zero.
     return 0.5 * torch.erfc(z * 0.5**0.5)
 
 
@@ -38,10 +42,10 @@ def rectified(mean: Tensor, var: Tensor) -> Matched:
     """max(x, 0). What cancels in the fresh variance is small beside slope²·v wherever it does."""
     std = root(var)
     z = standardised(mean, std)
-    slope = 0.5 * torch.erfc(z * -(0.5**0.5))
+    slope = cumulative(z)
     expected = torch.addcmul(density(z), z, slope)
     fresh = torch.addcmul(torch.addcmul(slope, slope, slope, value=-1), expected, z - expected)
-    return torch.maximum(std * expected, mean), slope, var * fresh.clamp_min(0)
+    return torch.maximum(std * expected.clamp_min(0), mean), slope, var * fresh.clamp_min(0)
 
 
 def hinged(mean: Tensor, var: Tensor, left: Any, right: Any) -> Matched:
@@ -120,7 +124,7 @@ def gelu(mean: Tensor, var: Tensor) -> Matched:
     """x Φ(x). The fresh variance is Σₖ vᵏ (E f⁽ᵏ⁾)² / k!, whose terms have closed forms."""
     inverse = (1 + var).rsqrt()
     z = (mean * inverse).clamp(-12, 12)
-    cdf, pdf, square, narrow = upper_tail(-z), density(z), z * z, inverse * inverse
+    cdf, pdf, square, narrow = cumulative(z), density(z), z * z, inverse * inverse
     share = var * narrow
     second = 1 - narrow * (square - 1)
     third = z * (1 - narrow * (square - 3))

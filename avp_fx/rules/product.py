@@ -82,7 +82,7 @@ def _bilinear(a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], **facts:
         return linear([b], reads[1:], lambda t: product(a, t), lambda v: product(a * a, v), **facts)
 
     def linearize() -> Linearization:
-        mean, shift = product(a.mean, b.mean), a.expected(product, b)
+        mean, shift = product(a.mean, b.mean), a.expected(product, b, sceptical=True)
         return Linearization(
             mean if shift is None else mean + shift,
             lambda da, db: product(da, b.mean) + product(a.mean, db),

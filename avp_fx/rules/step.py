@@ -69,9 +69,11 @@ class Random:
         """The variance of a linear function of the operand."""
         return self.known.mapped_var(push, spread, self.pooling) if self.related else spread(self.var)
 
-    def expected(self, bilinear: Map, other: "Random") -> Tensor | None:
+    def expected(self, bilinear: Map, other: "Random", sceptical: bool = False) -> Tensor | None:
         """The mean of a bilinear function of the two operands' deviations. None if it is zero."""
-        return self.known.expected(bilinear, other.known) if self.related and not self.first_order else None
+        if self.first_order or not self.related:
+            return None
+        return self.known.expected(bilinear, other.known, sceptical)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ def fitted_noise_only(trained, mean):
 def coverage(trained):
     """Of 90 % intervals: calibrated on two thirds of a split's test rows, and scored on the rest, three ways."""
     shares = []
-    for net, x, y in zip(trained.transformed(), trained.x, (trained.y / trained.unit)[..., None], strict=True):
+    for net, x, y in zip(
+        trained.transformed(), trained.x, (trained.y / trained.unit)[..., None], strict=True
+    ):
         for fold in range(3):
             held = torch.arange(len(x)) % 3 == fold
             avp_fx.calibrate(net, [(x[~held], y[~held])], conformal=True, progress=False)
@@ -34,8 +36,14 @@ def main():
     for trained in every_set(__doc__):
         found = {name: trained.propagated(**options) for name, options in METHODS.items()}
         mean, var = found["avp_fx"]
-        alone = {"epistemic": var, "aleatoric": trained.noise_var, "refitted": fitted_noise_only(trained, mean)}
-        row = {"set": trained.name} | {name: trained.log_likelihood(mean, part) for name, part in alone.items()}
+        alone = {
+            "epistemic": var,
+            "aleatoric": trained.noise_var,
+            "refitted": fitted_noise_only(trained, mean),
+        }
+        row = {"set": trained.name} | {
+            name: trained.log_likelihood(mean, part) for name, part in alone.items()
+        }
         for name, (mean, var) in (found | {"MC": trained.sampled()[:2]}).items():
             row[f"sum, {name}"] = trained.log_likelihood(mean, var + trained.noise_var)
         rows.append(row | {"90 % coverage": coverage(trained)})

@@ -16,7 +16,9 @@ def scores(net, x, y):
     def summary(out):
         return out.probs(1).argmax(1), out.entropy(1), out.mutual_information(1)
 
-    guess, entropy, information = (part[y != VOID] for part in avp_fx.predict(net, x.split(2), reduce=summary))
+    guess, entropy, information = (
+        part[y != VOID] for part in avp_fx.predict(net, x.split(2), reduce=summary)
+    )
     labels = y[y != VOID]
     wrong = guess != labels
     overlaps = [((guess == c) & ~wrong).sum() / ((guess == c) | (labels == c)).sum() for c in range(VOID)]

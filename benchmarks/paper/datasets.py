@@ -31,7 +31,9 @@ def camvid(folder, part):
 def digits(folder):
     """10,000 training digits and their labels, 2,000 test digits and theirs, and 2,000 letters."""
     if (folder / "MNIST").is_dir():
-        names = [f"MNIST/{part}-{kind}" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+        names = [
+            f"MNIST/{part}-{kind}" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+        ]
         arrays = [_idx(folder / f"{name}-ubyte.gz") for name in (*names, "notMNIST/t10k-images-idx3")]
     else:
         mnist = np.load(folder / "mnist_12k.npz")
@@ -59,7 +61,8 @@ class Uci:
         self.rates, self.precisions = read("dropout_rates").float(), read("tau_values").float()
         self.x, self.y = table[:, read("index_features").long()], table[:, int(read("index_target"))]
         self.train, self.test = (
-            torch.stack([read(f"index_{part}_{split}").long() for split in splits]) for part in ("train", "test")
+            torch.stack([read(f"index_{part}_{split}").long() for split in splits])
+            for part in ("train", "test")
         )
 
     def standardised(self, rows, by):

@@ -49,7 +49,10 @@ def depth_regressor(quick):
 
 def methods(model, *sample_counts):
     """The paper uses its diagonal form on convolutional networks."""
-    propagated = {"paper": avp_fx.transform(model, cov="diag", method="taylor"), "avp_fx": avp_fx.transform(model)}
+    propagated = {
+        "paper": avp_fx.transform(model, cov="diag", method="taylor"),
+        "avp_fx": avp_fx.transform(model),
+    }
     return propagated | {f"MC {n}": avp_fx.monte_carlo(model, n, stratified=False) for n in sample_counts}
 
 

@@ -28,11 +28,16 @@ def scores(net, digits, labels, letters):
 def main():
     args = command_line(__doc__, datasets.DIGITS).parse_args()
     x, y, digits, labels, letters = datasets.digits(args.folder)
-    test = [part[: 200 if args.quick else count] for part, count in ((digits, 2000), (labels, 2000), (letters, 500))]
+    test = [
+        part[: 200 if args.quick else count]
+        for part, count in ((digits, 2000), (labels, 2000), (letters, 500))
+    ]
     rows = []
     for position in ("early", "central", "last"):
         seeds = range(2 if args.quick else 3)
-        runs = [models.methods(models.digit_classifier(position, x, y, args.quick, seed), 30) for seed in seeds]
+        runs = [
+            models.methods(models.digit_classifier(position, x, y, args.quick, seed), 30) for seed in seeds
+        ]
         for name, net in runs[0].items():
             stds, means = torch.std_mean(torch.tensor([scores(nets[name], *test) for nets in runs]), 0)
             found = {column: f"{m:.3f} ± {s:.3f}" for column, m, s in zip(COLUMNS, means, stds, strict=True)}

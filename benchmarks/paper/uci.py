@@ -33,7 +33,11 @@ class Trained:
 
     def __init__(self, folder, quick):
         data = Uci(folder, 2 if quick else None)
-        self.name, self.samples, self.label = data.name, 1000 if quick else 10_000, "quick" if quick else "full"
+        self.name, self.samples, self.label = (
+            data.name,
+            1000 if quick else 10_000,
+            "quick" if quick else "full",
+        )
         self.models, noise = zip(*trained_splits(data, 10 if quick else 400), strict=True)
         self.x, y, self.unit = data.standardised(data.test, data.train)
         self.y, self.noise_var = y * self.unit, torch.stack(noise)
@@ -93,7 +97,9 @@ def milliseconds(trained):
     nets = {name: avp_fx.transform(model, **options) for name, options in METHODS.items()}
     noisy, count = with_dropout(model), max(1, 2**13 // len(x))
     sampling = seconds(lambda: samples_of(noisy, [x], count)) / count * trained.samples
-    return {name: 1e3 * seconds(lambda net=net: net(x)) for name, net in nets.items()} | {"MC": 1e3 * sampling}
+    return {name: 1e3 * seconds(lambda net=net: net(x)) for name, net in nets.items()} | {
+        "MC": 1e3 * sampling
+    }
 
 
 @torch.no_grad()
@@ -106,8 +112,12 @@ def main():
         rmse = {method: trained.rmse(mean) for method, (mean, _) in found.items()}
         gap = f"{rmse['avp_fx'] / rmse['MC'] - 1:+.2%}"
         errors.append(name | rmse | {"avp_fx to MC": gap, "published": published_error})
-        scores = {m: trained.log_likelihood(mean, var + trained.noise_var) for m, (mean, var) in found.items()}
-        likelihoods.append(name | scores | {"MC mixture": float(mixture.mean()), "published": published_likelihood})
+        scores = {
+            m: trained.log_likelihood(mean, var + trained.noise_var) for m, (mean, var) in found.items()
+        }
+        likelihoods.append(
+            name | scores | {"MC mixture": float(mixture.mean()), "published": published_likelihood}
+        )
         times.append(name | {"rows": trained.x.shape[1]} | milliseconds(trained))
     report("uci-rmse", errors)
     report("uci-log-likelihood", likelihoods, digits=".3f")

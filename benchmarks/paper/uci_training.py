@@ -76,11 +76,21 @@ def trained_splits(data, epochs):
         return rates, precisions, *_fit(data.name, x, y, data.hidden, rates, precisions, steps)
 
     found = []
-    for rate, precision, *weights in zip(*cached(f"{data.name}-{len(data.train)}-{epochs}", train), strict=True):
+    for rate, precision, *weights in zip(
+        *cached(f"{data.name}-{len(data.train)}-{epochs}", train), strict=True
+    ):
         first, first_bias, second, second_bias = (w[0] for w in weights)
         drop = round(float(rate), 6)
-        layers = nn.Dropout(drop), nn.Linear(*first.shape), nn.ReLU(), nn.Dropout(drop), nn.Linear(data.hidden, 1)
+        layers = (
+            nn.Dropout(drop),
+            nn.Linear(*first.shape),
+            nn.ReLU(),
+            nn.Dropout(drop),
+            nn.Linear(data.hidden, 1),
+        )
         model = nn.Sequential(*layers)
-        model.load_state_dict({"1.weight": first.T, "1.bias": first_bias[0], "4.weight": second, "4.bias": second_bias})
+        model.load_state_dict(
+            {"1.weight": first.T, "1.bias": first_bias[0], "4.weight": second, "4.bias": second_bias}
+        )
         found.append((model.eval(), 1 / precision))
     return found
