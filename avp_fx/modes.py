@@ -218,7 +218,7 @@ def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Ma
     candidates = [
         cls for cls in classes if cls not in training and cls not in overrides and _may_hide_noise(cls)
     ]
-    base = attempt(training)
+    base = first = attempt(training)
     _require_repeatable(model, training, call, base, devices)
     forced, rejected = False, {}
     accepted: list[Any] = []
@@ -234,8 +234,12 @@ def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Ma
         elif len(group) == 1:
             rejected[group[0].__name__] = objection
             forced |= _hides_dropout(group[0], objection, trial, base)
+    # Classes that switched on no dropout of their own can usually all go back to eval mode at once.
+    idle = [cls for cls in accepted if base.on[cls] <= first.on[cls]]
+    if len(idle) > 1 and attempt(training - set(idle)).noise >= base.noise:
+        training -= set(idle)
     for cls in accepted:
-        if attempt(training - {cls}).noise >= base.noise:
+        if cls in training and attempt(training - {cls}).noise >= base.noise:
             training.remove(cls)
     return Modes(frozenset(training), forced or base.strays > 0, rejected)
 

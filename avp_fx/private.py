@@ -5,7 +5,7 @@ import json
 import operator
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -85,6 +85,13 @@ def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 def fake_mode(values: Any) -> Any:
     return detect_fake_mode(pytree.tree_leaves(values))
+
+
+@contextlib.contextmanager
+def uncached_fake_mode(like: Tensor) -> Iterator[None]:
+    """For a caller with a cache of its own: filling this one builds each symbolic result twice."""
+    with fake_mode(like) as mode, patch.object(mode, "cache_enabled", False):
+        yield
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **settings: Any) -> fx.GraphModule:

@@ -12,6 +12,7 @@ from avp_fx.passes import lower
 from avp_fx.passes.batches import cut
 from avp_fx.passes.editing import is_random, substitute, tidy, value
 from avp_fx.passes.outputs import Ending, find_endings
+from avp_fx.passes.prune import prune
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, dropped, mask_shape
 from avp_fx.rules.recurrent import RECURRENT
@@ -51,6 +52,7 @@ class Sampled:
 def for_sampling(module: fx.GraphModule) -> Sampled:
     """Changes `module`."""
     graph = module.graph
+    prune(graph)
     for node in list(graph.nodes):
         if node.target in _FOR_VMAP and is_random(node):
             substitute(node, _FOR_VMAP[node.target])

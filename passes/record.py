@@ -29,7 +29,7 @@ def record(
     recorder = _Recorder(lowerings)
     for place, x in enumerate(values):
         recorder.bind(x, recorder.graph.placeholder(f"input_{place}"))
-    with torch.no_grad(), private.fake_mode(like), recorder:
+    with torch.no_grad(), private.uncached_fake_mode(like), recorder:
         results = function(*values)
     recorder.graph.output([recorder.node_of(result) for result in results])
     recorder.graph.eliminate_dead_code()

@@ -28,6 +28,7 @@ from avp_fx.passes.editing import (
     value_users,
 )
 from avp_fx.passes.fuse import fuse, is_affine, is_elementwise
+from avp_fx.passes.prune import prune
 from avp_fx.rules import selecting
 from avp_fx.rules.activations import HOMOGENEOUS
 from avp_fx.rules.affine import reduced_axes
@@ -46,6 +47,7 @@ _WIDEST_DROPPED_WINDOW = 32
 def simplify(graph: fx.Graph, method: Method) -> None:
     _each(graph, _skip_identity)
     share_repeats(graph, among=is_random)
+    prune(graph)
     _each(graph, patterns.one_pick_per_row, patterns.rms_norms)
     decompose(graph, keep={*_MAXIMA, _BATCH_NORM})
     _each(graph, _skip_identity, patterns.random_biases, _fold_batch_norm)
