@@ -19,12 +19,10 @@ from avp_fx.passes.schedule import Conditioning, Readout, Schedule
 from avp_fx.private import hint
 from avp_fx.rules.noise import DROP
 
-DEFAULT_RANK = 16
+# Sketch columns. Neighbouring positions pool their evidence; the features of a token or a row cannot.
+SPATIAL_RANK, FEATURE_RANK, MOST_SKETCH_RANK = 9, 32, 128
 # Where the sweeps give the covariance, the sketch only tells each nonlinearity how wide its input is.
-HIDDEN_RANK = 4
-# Rows of a few outputs have little to pool a sketch over, and they cost little a column.
-VECTOR_RANK = 32
-MOST_DEFAULT_RANK = 128
+HIDDEN_RANK, MOST_HIDDEN_RANK = 4, 32
 SUBSPACE_RANK, MOST_SUBSPACE_RANK = 8, 64
 ALWAYS_SWEPT = 32
 MOST_SWEPT = 128
@@ -241,16 +239,12 @@ class _Planner:
     def _default_rank(self, readouts: Mapping[int, Readout], tail: Sequence[int]) -> int:
         sketched = [n for n, readout in readouts.items() if readout.form == "columns" and n not in tail]
         if not sketched:
-            usual = HIDDEN_RANK
-        elif any(self._poolings[n].positions or self._block(n) == math.inf for n in sketched):
-            usual = DEFAULT_RANK
+            usual, most = HIDDEN_RANK, MOST_HIDDEN_RANK
         else:
-            usual = VECTOR_RANK
+            spatial = any(self._poolings[n].positions for n in sketched)
+            usual, most = SPATIAL_RANK if spatial else FEATURE_RANK, MOST_SKETCH_RANK
         affordable = 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
-        return max(
-            usual,
-            2 ** int(math.log2(max(1, min(affordable, MOST_DEFAULT_RANK if sketched else VECTOR_RANK)))),
-        )
+        return max(usual, 2 ** int(math.log2(max(1, min(affordable, most)))))
 
     def _is_dense_stack(self, needs: _Needs, tail: Sequence[int]) -> bool:
         """Whether all the correlations that are needed arise in dense layers, with pointwise steps between."""

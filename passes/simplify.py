@@ -50,7 +50,7 @@ def simplify(graph: fx.Graph, method: Method) -> None:
     prune(graph)
     _each(graph, patterns.one_pick_per_row, patterns.rms_norms)
     decompose(graph, keep={*_MAXIMA, _BATCH_NORM})
-    _each(graph, _skip_identity, patterns.random_biases, _fold_batch_norm)
+    _each(graph, _skip_identity, patterns.random_biases, _fold_batch_norm, _convolve_fixed_apart)
     decompose(graph, keep=_MAXIMA)
     _each(graph, _unpool_by_chance)
     decompose(graph, keep=_MAXIMA)
@@ -111,6 +111,30 @@ def _fold_batch_norm(node: fx.Node) -> None:
 
     node.meta.update(provenance(conv))
     replace(node, emit(node, folded, *conv.args[:3], weight, bias, mean, var, eps))
+
+
+def _convolve_fixed_apart(node: fx.Node) -> None:
+    """A skip connection from before the first noise would be convolved as zeros in every column."""
+    joined: Any = node.args[0] if node.target == aten.convolution.default else None
+    if joined is None or joined.target != aten.cat.default or any(map(is_random, node.args[1:3])):
+        return
+    named, (parts, axis) = arguments(node), arguments(joined).values()
+    varies = list(map(is_random, parts))
+    if all(varies) or axis % value(node).ndim != 1 or named["transposed"] or named["groups"] != 1:
+        return
+
+    def apart(parts: Sequence[Tensor], kernel: Tensor, bias: Tensor | None) -> Tensor:
+        kernels = kernel.split([part.shape[1] for part in parts], 1)
+
+        def convolved(random: bool, bias: Tensor | None) -> Tensor:
+            x, w = ([t for t, kind in zip(ts, varies, strict=True) if kind == random] for ts in (parts, kernels))
+            x_whole = x[0] if len(x) == 1 else torch.cat(x, 1)
+            return aten.convolution.default(x_whole, torch.cat(w, 1), bias, *node.args[3:])
+
+        return convolved(True, None) + convolved(False, bias)
+
+    if len({(value(part).ndim, value(part).dtype) for part in parts}) == 1:
+        replace(node, emit(node, apart, parts, *node.args[1:3]))
 
 
 def _unpool_by_chance(node: fx.Node) -> None:

@@ -17,7 +17,7 @@ from avp_fx.covariance.numerics import plus
 from avp_fx.covariance.precision import coarse, coarsely, fine
 from avp_fx.covariance.probes import probes
 from avp_fx.covariance.rows import Rows
-from avp_fx.covariance.sketch import Pooling, rescaled
+from avp_fx.covariance.sketch import Pooling, refitted, rescaled
 from avp_fx.covariance.source import Source
 from avp_fx.covariance.subspace import through
 
@@ -127,6 +127,7 @@ def _carried(linear: Linearization, operands: Sequence[Belief], how: Treatment, 
         private = linear.spread(operands[0].private)
     if how.rescales and diagonal is not None and sketch is not None:
         diagonal = rescaled(diagonal, sketch, how.pooling)
+        sketch = refitted(sketch, diagonal, how.pooling)
     return Belief(linear.mean, factor, diagonal, sketch, private, subspace and subspace.scaled(linear.push))
 
 

@@ -18,6 +18,7 @@ from avp_fx.covariance.precision import coarsely
 # alike; the features of an output, such as its classes, are not.
 _HALF_TRUST_IF_ALIKE, _HALF_TRUST_IF_DISTINCT = 12, 2
 _SQUARED_STANDARD_ERRORS = 4
+_MOST_UNSCALED_COLUMNS = 4
 NEIGHBOURHOOD = 8
 _RESAMPLERS = {
     1: (F.avg_pool1d, torch.ops.aten.upsample_linear1d.default),
@@ -44,7 +45,7 @@ class Pooling:
 
 def rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     """The variance of the sketched sources, given what it would be with no correlation."""
-    seen = coarsely(lambda columns: columns.square().sum(0), sketch)
+    seen = _seen(sketch)
     if not pooling.axes:
         return seen
     ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
@@ -52,6 +53,22 @@ def rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
         rank = sketch.shape[0]
         ratio = ratio + (_nearby_ratio(seen, diagonal, len(pooling.positions)) - ratio) * (rank / (rank + 2))
     return (diagonal * ratio).lerp(seen, _trust(sketch, pooling))
+
+
+def refitted(sketch: Tensor, var: Tensor, pooling: Pooling) -> Tensor:
+    """The sketch with each entry scaled toward a better estimate of its variance.
+
+    Later steps then inherit the noise in its correlations alone. That estimate is only good enough
+    where positions are pooled, and scaling a few columns would weaken their correlations.
+    """
+    if not pooling.positions or sketch.shape[0] <= _MOST_UNSCALED_COLUMNS:
+        return sketch
+    gain = ((var + TINY) / (_seen(sketch).lerp(var, 1 / sketch.shape[0]) + TINY)).sqrt()
+    return coarsely(lambda columns: columns * gain, sketch)
+
+
+def _seen(sketch: Tensor) -> Tensor:
+    return coarsely(lambda columns: columns.square().sum(0), sketch)
 
 
 def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
