@@ -17,6 +17,8 @@ from avp_fx.passes.cost import Footprint
 Run = Callable[..., Sequence[Tensor]]
 
 _SURELY_FITS = 2**30
+# With a symbolic batch, Inductor would move the columns out of channels-last for each convolution.
+_INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm": True}
 
 
 def chunk_bytes(device: torch.device) -> int:
@@ -28,6 +30,8 @@ class Runner:
     def __init__(self, module: fx.GraphModule, device: torch.device, compiles: bool, advice: str) -> None:
         """`advice` is the way out when the graph does not fit in memory."""
         self._module, self._device, self._compiles, self._advice = module, device, compiles, advice
+        # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
+        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         self._parts = batched(module)
         self._footprint = Footprint((self._parts.each if self._parts else module).graph)
 
@@ -37,10 +41,10 @@ class Runner:
         peak, largest = self._footprint.at(symbols)
         if parts is not None:
             rows = symbols[parts.batch]
-            shared = self._footprint.at({**symbols, parts.batch: 1})[1]
-            budget = max(shared, chunk_bytes(self._device))
-            # A chunk of one row would be a special case for the compiler.
-            pieces = max(1, min(-(-largest // budget), rows // 2))
+            one, two = (self._footprint.at({**symbols, parts.batch: count})[1] for count in (1, 2))
+            budget = max(one, chunk_bytes(self._device))
+            # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
+            pieces = max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
             peak = self._footprint.at({**symbols, parts.batch: -(-rows // pieces)})[0]
         require_memory(peak, self._device, self._advice)
         if parts is None or (pieces == 1 and not self._compiles):
@@ -82,7 +86,7 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
         if isinstance(x, Tensor)
         and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
     }
-    compiled = torch.compile(private.forward_of(module), fullgraph=True)
+    compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
     def run(*inputs: Any) -> Sequence[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from avp_fx.covariance.layout import memory_order, restored, stored_axes
 from avp_fx.passes.editing import value
 from avp_fx.private import hint
 from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
@@ -24,7 +25,7 @@ _STRIDED = {
 
 def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
     """For the convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
-    convolved: set[fx.Node] = set()
+    convolved: dict[fx.Node, int] = {}
     for node in [] if any(node.target in _STRIDED for node in graph.nodes) else list(graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
             x: Any = node.args[0]
@@ -33,15 +34,17 @@ def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
                     arranged = graph.call_function(aten.contiguous.default, (x,), {"memory_format": layout})
                 arranged.meta["val"] = value(x)
                 node.update_arg(0, arranged)
-                convolved.add(node)
-        elif not convolved.isdisjoint(node.all_input_nodes):
-            convolved.add(node)
+                convolved[node] = value(x).ndim
+        elif found := [convolved[x] for x in node.all_input_nodes if x in convolved]:
+            convolved[node] = found[0]
 
     def example(node: fx.Node) -> Any:
         if not isinstance(x := value(node), Tensor):
             return x
-        layout = _CHANNELS_LAST.get(x.ndim) if node in convolved else None
-        return x.detach() if layout is None else torch.empty_like(x, memory_format=layout)
+        if node not in convolved or x.ndim < convolved[node]:
+            return x.detach()
+        channels = 1 - convolved[node]
+        return x.new_empty(x.movedim(channels, -1).shape).movedim(-1, channels)
 
     return [example(node) for node in results]
 
@@ -146,7 +149,43 @@ def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tens
     )
 
 
+def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
+    """This and the next three would return the default layout, whatever their operands'."""
+    like = max(parts, key=lambda part: len(stored_axes(part)))
+    if any(part.ndim != like.ndim for part in parts) or not (order := memory_order(like, like.ndim)):
+        return NotImplemented
+    return restored(torch.cat([part.permute(order) for part in parts], order.index(dim % like.ndim)), order)
+
+
+def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **settings: Any) -> Any:
+    if not dims or not (order := memory_order(x, x.ndim)):
+        return NotImplemented
+    total = restored(
+        x.permute(order).sum([order.index(dim % x.ndim) for dim in dims], True, **settings), order
+    )
+    return total if keepdim else total.squeeze(list(dims))
+
+
+def _pad(x: Tensor, pad: Sequence[int], fill: float = 0) -> Any:
+    if not (order := memory_order(x, x.ndim)):
+        return NotImplemented
+    sides = [*pad, *[0] * (2 * x.ndim - len(pad))]
+    moved = [sides[2 * (x.ndim - 1 - axis) + side] for axis in reversed(order) for side in (0, 1)]
+    return restored(aten.constant_pad_nd(x.permute(order), moved, fill), order)
+
+
+def _scatter(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
+    if not (order := memory_order(values, values.ndim)):
+        return NotImplemented
+    base, index, values = (x.permute(order) for x in (base, index, values))
+    return restored(base.scatter(order.index(dim % base.ndim), index, values), order)
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.cat.default: _cat,
+    aten.sum.dim_IntList: _sum,
+    aten.constant_pad_nd.default: _pad,
+    aten.scatter.src: _scatter,
     aten.convolution.default: _channels_last,
     aten.convolution_backward.default: _transposed_convolution,
 }

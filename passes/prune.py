@@ -41,7 +41,9 @@ def prune(graph: fx.Graph) -> None:
     tidy(graph)
 
 
-def _place_read(user: fx.Node, node: fx.Node, places: dict[fx.Node, tuple[int, int]]) -> tuple[int, int] | None:
+def _place_read(
+    user: fx.Node, node: fx.Node, places: dict[fx.Node, tuple[int, int]]
+) -> tuple[int, int] | None:
     if user.target == aten.select.int and isinstance(user.args[2], int):
         dim: Any = user.args[1]
         return dim % value(node).ndim - value(node).ndim, user.args[2]

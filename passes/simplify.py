@@ -127,7 +127,9 @@ def _convolve_fixed_apart(node: fx.Node) -> None:
         kernels = kernel.split([part.shape[1] for part in parts], 1)
 
         def convolved(random: bool, bias: Tensor | None) -> Tensor:
-            x, w = ([t for t, kind in zip(ts, varies, strict=True) if kind == random] for ts in (parts, kernels))
+            x, w = (
+                [t for t, kind in zip(ts, varies, strict=True) if kind == random] for ts in (parts, kernels)
+            )
             x_whole = x[0] if len(x) == 1 else torch.cat(x, 1)
             return aten.convolution.default(x_whole, torch.cat(w, 1), bias, *node.args[3:])
 

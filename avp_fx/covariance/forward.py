@@ -12,6 +12,7 @@ from torch import Tensor
 
 from avp_fx.covariance.belief import Belief
 from avp_fx.covariance.cases import Cases
+from avp_fx.covariance.layout import stored_like
 from avp_fx.covariance.linearization import Linearization
 from avp_fx.covariance.numerics import plus
 from avp_fx.covariance.precision import coarse, coarsely, fine
@@ -95,7 +96,7 @@ class Forward:
             self._exact_columns = directions.shape[0]
         if is_noise:
             self.directions[step] = tracking, directions
-        values = source.arranged(directions)
+        values = stored_like(source.arranged(directions), belief.mean)
         if tracking == "sketch":
             probed = source.response(coarse(values))
             return replace(belief, sketch=fine(probed if belief.sketch is None else belief.sketch + probed))

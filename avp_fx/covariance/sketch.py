@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avp_fx.covariance.layout import batched
 from avp_fx.covariance.numerics import TINY, root
 from avp_fx.covariance.precision import coarsely
 
@@ -74,10 +75,9 @@ def _seen(sketch: Tensor) -> Tensor:
 def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
     pool, resize = _RESAMPLERS[space]
     window = [min(NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
-    above, below = (
-        pool(t.expand_as(seen).flatten(0, -space - 2), window, ceil_mode=True) for t in (seen, diagonal)
-    )
-    return resize(above / (below + TINY), seen.shape[-space:], False).reshape(seen.shape)
+    pooled = batched(lambda t: pool(t, window, ceil_mode=True), space + 1)
+    ratio = pooled(seen) / (pooled(diagonal.expand_as(seen)) + TINY)
+    return batched(lambda t: resize(t, seen.shape[-space:], False), space + 1)(ratio)
 
 
 def correlation(first: Tensor, second: Tensor, pooling: Pooling) -> Tensor:

@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avp_fx.covariance.layout import batched
 from avp_fx.covariance.linearization import Linearization, Map
 from avp_fx.covariance.numerics import root
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.resampling import per_axis
-from avp_fx.rules.step import Random, Reads, Step, aligned, batched, lifted, linear, require_fixed
+from avp_fx.rules.step import Random, Reads, Step, aligned, lifted, linear, require_fixed
 
 aten = torch.ops.aten
 

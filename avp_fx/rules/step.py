@@ -134,17 +134,6 @@ def linear(
     return Step("linear", reads, linearize, **facts)
 
 
-def batched(function: Map, ndim: int) -> Map:
-    """Extends a function of (batch, *`ndim` axes) to any number of leading axes."""
-
-    def apply(tensor: Tensor) -> Tensor:
-        split = tensor.ndim - ndim
-        result = function(tensor.flatten(0, split - 1))
-        return result.reshape(*tensor.shape[:split], *result.shape[1:])
-
-    return apply
-
-
 def lead(tensor: Tensor, x: Random) -> Sequence[int]:
     """The leading sizes of a mean, variance or deviation of `x`."""
     return tensor.shape[: tensor.ndim - x.ndim]
