@@ -9,61 +9,68 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avp_fx.links import FUNCTIONS
 from avp_fx.rules import gaussian
 
 _BINARY_POINTS = 32
 
 
 @dataclass(frozen=True)
-class Summary:
-    probs: Tensor
-    entropy: Tensor
-    expected_entropy: Tensor
+class Cubature:
+    """Probabilities at points of equal weight. The classes lie along `axis`, or each entry is binary."""
 
-    @property
+    count: int
+    batches: Iterable[Tensor]
+    axis: int | None
+
+    def probs(self) -> Tensor:
+        total: Any = sum(batch.sum(0) for batch in self.batches)
+        return total / self.count
+
     def mutual_information(self) -> Tensor:
-        return (self.entropy - self.expected_entropy).clamp_min(0)
+        probs: Any = 0
+        expected: Any = 0
+        for batch in self.batches:
+            probs = probs + batch.sum(0)
+            expected = expected + entropy(batch, None if self.axis is None else self.axis + 1).sum(0)
+        return (entropy(probs / self.count, self.axis) - expected / self.count).clamp_min(0)
 
-    def squeezed(self, dim: int) -> "Summary":
-        return Summary(self.probs, self.entropy.squeeze(dim), self.expected_entropy.squeeze(dim))
+
+@dataclass(frozen=True)
+class BinaryLogits:
+    mean: Tensor
+    var: Tensor
+
+    def probs(self) -> Tensor:
+        return gaussian.expectation(torch.sigmoid, self.mean, self.var, _BINARY_POINTS)
+
+    def mutual_information(self) -> Tensor:
+        def of_logit(logit: Tensor) -> Tensor:
+            return F.softplus(-logit.abs()) + logit.abs() * torch.sigmoid(-logit.abs())
+
+        expected = gaussian.expectation(of_logit, self.mean, self.var, _BINARY_POINTS)
+        return (entropy(self.probs(), None) - expected).clamp_min(0)
 
 
-def _entropy(probs: Tensor, axis: int | None) -> Tensor:
+def entropy(probs: Tensor, axis: int | None) -> Tensor:
     def term(p: Tensor) -> Tensor:
-        return -p * p.clamp_min(1e-30).log()
+        return p * p.clamp_min(1e-30).log()
 
-    return term(probs) + term(1 - probs) if axis is None else term(probs).sum(axis)
-
-
-def _averaged(count: int, batches: Iterable[Tensor], axis: int | None) -> Summary:
-    probs: Any = 0
-    expected: Any = 0
-    for batch in batches:
-        probs = probs + batch.sum(0) / count
-        expected = expected + _entropy(batch, None if axis is None else axis + 1).sum(0) / count
-    return Summary(probs, _entropy(probs, axis), expected)
+    return -(term(probs) + term(1 - probs) if axis is None else term(probs).sum(axis))
 
 
-def of_logits(count: int, points: Iterable[Tensor], axis: int) -> Summary:
-    return _averaged(count, (batch.softmax(axis + 1) for batch in points), axis)
+def of_logits(count: int, points: Iterable[Tensor], axis: int) -> Cubature:
+    return Cubature(count, (FUNCTIONS["softmax"](batch, axis + 1) for batch in points), axis)
 
 
-def of_probabilities(count: int, points: Iterable[Tensor], axis: int | None, logarithms: bool) -> Summary:
+def of_probabilities(count: int, points: Iterable[Tensor], axis: int | None, logarithms: bool) -> Cubature:
     """For probabilities whose logits are unknown: points of their own Gaussian, moved back into range."""
 
     def valid(batch: Tensor) -> Tensor:
         probs = (batch.exp() if logarithms else batch).clamp(0, 1)
         return probs if axis is None else probs / probs.sum(axis + 1, keepdim=True)
 
-    return _averaged(count, map(valid, points), axis)
-
-
-def of_binary_logits(mean: Tensor, var: Tensor) -> Summary:
-    def entropy(logit: Tensor) -> Tensor:
-        return F.softplus(-logit.abs()) + logit.abs() * torch.sigmoid(-logit.abs())
-
-    probs, expected = (gaussian.expectation(f, mean, var, _BINARY_POINTS) for f in (torch.sigmoid, entropy))
-    return Summary(probs, _entropy(probs, None), expected)
+    return Cubature(count, map(valid, points), axis)
 
 
 def probability_interval(mean: Tensor, var: Tensor, level: float) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from avp_fx.specialize import as_call
 from avp_fx.structure import leaves
 
 Task = Literal["regression", "classification"]
-_TEMPERATURES = torch.linspace(-3, 3, 25).exp()
+_TEMPERATURES = torch.linspace(-3, 3, 17).exp()
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Outputs that are a softmax or a sigmoid of logits, whose moments come from the logits' Gaussian."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,12 +10,23 @@ from torch import Tensor
 
 from avp_fx.covariance.rows import Rows
 from avp_fx.covariance.stored import Correlation, from_gram
+from avp_fx.private import hint
 from avp_fx.rules import gaussian
 
 LinkKind = Literal["softmax", "log_softmax", "sigmoid", "log_sigmoid"]
+_LEAST_FAST_LAST_AXIS = 16
+
+
+def _along_classes(function: Callable[[Tensor, int], Tensor], x: Tensor, dim: int) -> Tensor:
+    """PyTorch's kernels are several times slower along a short last axis than across a long one."""
+    if x.ndim < 3 or dim < x.ndim - 1 or hint(x.shape[dim]) >= _LEAST_FAST_LAST_AXIS:
+        return function(x, dim)
+    return function(x.mT, dim - 1).mT
+
+
 FUNCTIONS: dict[LinkKind, Callable[[Tensor, Any], Tensor]] = {
-    "softmax": torch.softmax,
-    "log_softmax": torch.log_softmax,
+    "softmax": partial(_along_classes, torch.softmax),
+    "log_softmax": partial(_along_classes, torch.log_softmax),
     "sigmoid": lambda x, _: x.sigmoid(),
     "log_sigmoid": lambda x, _: F.logsigmoid(x),
 }
@@ -27,7 +39,7 @@ def logit_points(
 ) -> tuple[int, Iterator[Tensor]]:
     """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches."""
     # The count must not depend on the batch size, or a row's result would.
-    count = 512 if mean.ndim <= 2 and mean.shape[dim] <= 256 else 64
+    count = 64 if mean.shape[dim] > 256 else 256 if mean.ndim <= 2 else 32 if correlation.is_thin else 64
     count = len(correlation.columns) if correlation.kind == "samples" else count
     return count, (mean + deviation for deviation in correlation.deviations(var, dim, count))
 

@@ -230,26 +230,28 @@ class Moments:
         if self._link is not None and not self._link.kind.startswith("log"):
             self._class_axis(dim)
             return self.mean
-        return self._summary(dim).probs
+        return self._classes(dim).probs()
 
     def entropy(self, dim: int | None = -1) -> Tensor:
         """The entropy of `probs`, in nats: total uncertainty."""
-        return self._summary(dim).entropy
+        return self._per_row(classification.entropy(widened(self.probs(dim)), self._class_axis(dim)), dim)
 
     def mutual_information(self, dim: int | None = -1) -> Tensor:
         """The part of `entropy` that the noise causes: epistemic uncertainty (BALD)."""
-        return self._summary(dim).mutual_information
+        return self._per_row(self._classes(dim).mutual_information(), dim)
 
-    def _summary(self, dim: int | None) -> classification.Summary:
+    def _per_row(self, found: Tensor, dim: int | None) -> Tensor:
+        """A lone binary logit loses its axis, as several classes do."""
+        return found.squeeze(dim) if dim is not None and found.ndim == self.mean.ndim > 1 else found
+
+    def _classes(self, dim: int | None) -> classification.Cubature | classification.BinaryLogits:
         axis, link = self._class_axis(dim), self._link
         if link is not None and link.logits is None:
             count, points = self._points(axis)
             return classification.of_probabilities(count, points, axis, link.kind.startswith("log"))
         logits = self if link is None else self._logits()
         if axis is None:
-            summary = classification.of_binary_logits(widened(logits.mean), logits.var)
-            lone = dim is not None and self.mean.ndim > 1 and self.shape[dim] == 1
-            return summary.squeezed(dim) if lone and dim is not None else summary
+            return classification.BinaryLogits(widened(logits.mean), logits.var)
         return classification.of_logits(*logits._points(axis), axis)
 
     def _points(self, axis: int | None) -> tuple[int, Iterator[Tensor]]:

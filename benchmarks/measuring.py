@@ -10,7 +10,7 @@ from torch.utils.benchmark import Timer
 
 
 def seconds(run):
-    """The median, after a warm-up."""
+    """The median, after a warm-up. The timer waits for a GPU."""
     run()
     timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
     return timer.blocked_autorange(min_run_time=0.4).median

@@ -27,6 +27,15 @@ def cnn(size, rates=(0.1, 0.2, 0.4)):
     return nn.Sequential(*features, nn.Linear(32 * (size // 4) ** 2, 96), nn.ReLU(), last, nn.Linear(96, 10))
 
 
+def plain_mlp():
+    return nn.Sequential(*(layer for layer in mlp(64, 256, 3, 10, 0) if not isinstance(layer, nn.Dropout)))
+
+
+def plain_cnn():
+    features = nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*features, nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,7 +14,7 @@ def cached(name, compute):
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(compute(), path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
-    return torch.load(path)
+    return torch.load(path, "cpu")
 
 
 def trained(name, model, x, y, loss, steps, batch=64, rate=3e-3):

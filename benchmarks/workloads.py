@@ -77,7 +77,15 @@ HUB = {
 }
 
 
+# For the libraries that propagate input noise alone.
+WITHOUT_DROPOUT = {
+    "noisy_mlp": partial(on_digits, "noisy_mlp", networks.plain_mlp, (64,)),
+    "noisy_cnn": partial(on_digits, "noisy_cnn", networks.plain_cnn, (1, 8, 8)),
+}
+ALL = LOCAL | HUB | WITHOUT_DROPOUT
+
+
 def load(name, device="cpu"):
     torch.manual_seed(0)
-    model, inputs = (LOCAL | HUB)[name]()
+    model, inputs = ALL[name]()
     return model.to(device), tuple(x.to(device) for x in inputs)

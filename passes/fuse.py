@@ -73,19 +73,34 @@ def fuse(graph: fx.Graph) -> None:
 def _roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """For each node that is a pointwise function of one random node: that node."""
     cuts: set[fx.Node] = set()
+    roots = _chains(graph, cuts)
+    # A comparison has no moments, so its chain stays whole up to the step that chooses by it.
+    whole = {
+        node for node in roots if any(not x.meta["val"].is_floating_point() for x in random_operands(node))
+    }
+    inside: set[fx.Node] = set()
+    for node in reversed(roots):
+        if node in whole:
+            whole.update(found := [x for x in random_operands(node) if x in roots])
+            inside.update(found)
     while True:
-        roots: dict[fx.Node, fx.Node] = {}
-        for node in random_nodes(graph):
-            if is_elementwise(node):
-                found = {x if x in cuts else roots.get(x, x) for x in random_operands(node)}
-                if len(found) == 1:
-                    roots[node] = found.pop()
         # A value that is also used elsewhere starts a new chain, so that both users share its noise.
-        escaping = {x for x in roots if len({roots.get(user) for user in value_users(x)}) > 1} - cuts
-        forks = {x for x in roots if _forks(x, roots)} - cuts
-        if not escaping | forks:
+        escaping = {x for x in roots if len({roots.get(user) for user in value_users(x)}) > 1}
+        new = (escaping | {x for x in roots if _forks(x, roots)}) - cuts - inside
+        if not new:
             return roots
-        cuts |= escaping | forks
+        cuts |= new
+        roots = _chains(graph, cuts)
+
+
+def _chains(graph: fx.Graph, cuts: set[fx.Node]) -> dict[fx.Node, fx.Node]:
+    roots: dict[fx.Node, fx.Node] = {}
+    for node in random_nodes(graph):
+        if is_elementwise(node):
+            found = {x if x in cuts else roots.get(x, x) for x in random_operands(node)}
+            if len(found) == 1:
+                roots[node] = found.pop()
+    return roots
 
 
 def _forks(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> bool:

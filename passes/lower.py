@@ -113,7 +113,8 @@ def _separable(
     for axis, size in enumerate(sizes):
 
         def only(values: Sequence[Any], neutral: Any, axis: int = axis) -> list[Any]:
-            return [values[axis] if place == axis else neutral for place in range(space)]
+            # Always on the last axis: antialiasing is wrong on an image that is one pixel wide.
+            return [*[neutral] * (space - 1), values[axis]]
 
         identity = torch.eye(size, dtype=cotangent.dtype, device=cotangent.device)
         matrix = along(identity.reshape(1, size, *only(sizes, 1)), only).reshape(size, -1)

@@ -205,7 +205,9 @@ class _Planner:
             counts = [
                 sum(math.comb(masks, drops) for drops in range(depth + 1)) for depth in range(masks + 1)
             ]
-            depth = max(depth for depth, count in enumerate(counts) if count <= MOST_MASK_CASES)
+            # From depth 2 on, every single drop is a case with no mask left random.
+            most = max(MOST_MASK_CASES, counts[:3][-1] if self._affordable >= counts[:3][-1] else 0)
+            depth = max(depth for depth, count in enumerate(counts) if count <= most)
             return Conditioning("masks", tuple(few), counts[depth], depth)
         deep = any(self.breaks[n] for n in facts.upstream(bends))
         if deep and sum(map(self._block, anchors)) <= MOST_OUTPUTS_FOR_QUADRATURE:
@@ -243,8 +245,12 @@ class _Planner:
         else:
             spatial = any(self._poolings[n].positions for n in sketched)
             usual, most = SPATIAL_RANK if spatial else FEATURE_RANK, MOST_SKETCH_RANK
-        affordable = 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
-        return max(usual, 2 ** int(math.log2(max(1, min(affordable, most)))))
+        return max(usual, 2 ** int(math.log2(max(1, min(self._affordable, most)))))
+
+    @property
+    def _affordable(self) -> float:
+        """How many passes over the random nodes cost little beside the call around them."""
+        return 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
 
     def _is_dense_stack(self, needs: _Needs, tail: Sequence[int]) -> bool:
         """Whether all the correlations that are needed arise in dense layers, with pointwise steps between."""

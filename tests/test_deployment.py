@@ -1,4 +1,4 @@
-"""Inside a larger compiled model, exported, and over several processes."""
+"""Inside a larger compiled model, and exported."""
 
 import subprocess
 import sys
@@ -49,7 +49,7 @@ def transformer():
 
 
 MODELS = {
-    "mlp": (lambda: mlp(4, 40, 40, 1), (4,)),
+    "mlp": (lambda: mlp(4, 160, 160, 160, 1), (4,)),
     "cnn": (cnn, (2, 12, 12)),
     "unet": (unet, (2, 16, 16)),
     "transformer": (transformer, (5, 16)),
@@ -82,8 +82,11 @@ def test_export_and_onnx_give_the_eager_result(name, tmp_path):
     torch.testing.assert_close((torch.tensor(mean), torch.tensor(var)), expected, atol=1e-5, rtol=1e-3)
 
 
-def test_saved_files_run_without_the_library(tmp_path):
-    program, x, expected = exported("cnn")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "mlp")) for name in MODELS]
+)
+def test_saved_files_run_without_the_library(name, tmp_path):
+    program, x, expected = exported(name)
     torch.export.save(program, tmp_path / "net.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "aoti.pt2"))
     torch.save((x, expected), tmp_path / "data.pt")

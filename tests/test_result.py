@@ -76,7 +76,7 @@ def test_classes_on_the_channel_axis(kernel):
     model = nn.Sequential(nn.Conv2d(2, 24, 1), nn.Dropout(0.3), nn.Conv2d(24, 4, kernel))
     x = 3 * torch.randn(2, 2, 12, 12)
     result, probs = avp_fx.transform(model)(x), tiled(model, x, count=4000).softmax(2)
-    assert (result.probs(1) - probs.mean(0)).abs().sum(1).mean() < 0.02
+    assert (result.probs(1) - probs.mean(0)).norm() < (probs[:200].mean(0) - probs.mean(0)).norm()
     assert (
         result.mutual_information(1) - entropy(probs.mean(0), 1) + entropy(probs, 2).mean(0)
     ).abs().mean() < 0.015

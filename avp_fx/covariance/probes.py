@@ -81,7 +81,7 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
         for e in engines
     ]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
-    if 4 * dimensions <= count:
+    if 3 * dimensions <= count:
         values, vectors = torch.linalg.eigh(half.T @ half / len(half))
         half = half @ (vectors / values.sqrt()) @ vectors.T
     else:

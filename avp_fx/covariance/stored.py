@@ -1,7 +1,7 @@
 """The correlation between the entries of a result, in whichever form the plan produced it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from avp_fx.errors import UntrackedAxisError
 from avp_fx.private import hint, register_container
 
 Kind = Literal["factor", "gram", "sketch", "samples"]
-_ELEMENTS_AT_ONCE = 2**24
+_ELEMENTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Correlation:
     @property
     def _is_relative(self) -> bool:
         return self.kind in ("sketch", "samples")
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether a few normal variables make up all of the deviation."""
+        return self.kind != "factor" and len(self.columns) <= 10
 
     def fourth_moment(self, var: Tensor) -> Tensor:
         if self.kind != "samples":
@@ -104,10 +109,10 @@ class Correlation:
                 return
         whole = self.as_factor(var)
         width, entries = whole.columns.shape[0], 0 if self.kind != "factor" else var.shape[dim]
-        rest = root(whole._rest(var)) if entries else None
+        respond, rest = whole._responder(), root(whole._rest(var)) if entries else None
         for points in _batches(normal_points(count, width + entries, var), var):
-            deviation = whole._response(points[:, :width].reshape(-1, width, *[1] * var.ndim))
-            yield deviation if rest is None else deviation + _along(points[:, width:], dim, var) * rest
+            deviation = respond(points[:, :width].reshape(-1, width, *[1] * var.ndim))
+            yield deviation if rest is None else deviation.addcmul(_along(points[:, width:], dim, var), rest)
 
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
@@ -121,16 +126,22 @@ class Correlation:
             count, len(whole.columns), int(block.max()) + 1, dtype=var.dtype, device=var.device
         )
         own = torch.randn(count, var.numel(), dtype=var.dtype, device=var.device)[:, entry]
-        return whole._response(latent[:, :, block]) + own * root(whole._rest(var))
+        return whole._responder()(latent[:, :, block]) + own * root(whole._rest(var))
 
     def _scaled(self) -> Tensor:
         scaled = self.columns if self.scales is None else self.columns * root(self.scales)
         return scaled if self.gain is None else scaled * self.gain
 
-    def _response(self, latent: Tensor) -> Tensor:
-        scaled = latent if self.scales is None else latent * root(self.scales)
-        response = torch.einsum("pr...,r...->p...", scaled, self.columns)
-        return response if self.gain is None else response * self.gain
+    def _responder(self) -> Callable[[Tensor], Tensor]:
+        """From values (points, count, …) of the columns' variables to deviations."""
+        factors = [self.columns] if self.scales is None else [self.columns, root(self.scales)]
+        *small, large = sorted(factors, key=lambda factor: hint(factor.numel()))
+
+        def respond(latent: Tensor) -> Tensor:
+            response = torch.einsum("pr...,r...->p...", latent * small[0] if small else latent, large)
+            return response if self.gain is None else response * self.gain
+
+        return respond
 
     def _rest(self, var: Tensor) -> Tensor:
         squares = self.columns.square()

@@ -32,7 +32,7 @@ def mixture_log_likelihood(samples, y, noise_var):
 @torch.enable_grad()
 def _fit(label, x, y, hidden, rates, precisions, steps):
     """`rates` and `precisions` are (splits, settings)."""
-    splits, rows, features = x.shape
+    rows, features = x.shape[1:]
 
     def glorot(*shape, fans):
         return (torch.rand(*rates.shape, *shape) * 2 - 1) * (6 / fans) ** 0.5

@@ -29,7 +29,7 @@ def test_sites_are_named_with_their_rates_and_lines():
 
 
 def test_one_graph_mixes_forms():
-    plan = plan_of(mlp(8, 256, 256, 256, 256, 10), 4, 8)
+    plan = plan_of(mlp(8, 256, 256, 256, 256, 10), 4, 8, rank=4)
     assert {node.form for node in plan.nodes} == {"diagonal", "low-rank 4", "full"}
     assert not plan.exact and "sweeps" in plan.nodes[-1].reason
 
