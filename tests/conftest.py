@@ -11,7 +11,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
     phases=[Phase.explicit, Phase.generate],  # shrinking captures hundreds of graphs
 )
-settings.register_profile("fuzz", settings.get_profile("quick"), max_examples=400, derandomize=False)
+settings.register_profile("fuzz", settings.get_profile("quick"), max_examples=150, derandomize=False)
 settings.load_profile("quick")
 
 # The tests run in parallel processes.

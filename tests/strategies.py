@@ -28,6 +28,7 @@ LINEAR = {
     "splice": lambda a, b, w: torch.cat([a[..., 1:], b[..., 1:2]], -1),
     "scramble": lambda a, b, w: a.transpose(1, 2).reshape(a.shape),
     "cumsum": lambda a, b, w: a.cumsum(-1) / 2,
+    "pick": lambda a, b, w: F.linear(a + b, w[1])[:, -1, None] + b[..., 0, None].expand_as(a),
     "in place": written_in_place,
 }
 ACROSS_ROWS = {

@@ -10,6 +10,7 @@ import lightning
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 
 import avp_fx
 from tests.oracles import mlp
@@ -51,7 +52,7 @@ def test_ddp_inside_and_outside():
 def one_rank():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model, x, y = mlp(4, 16, 16, 2), torch.randn(8, 4), torch.randn(8, 2)
+    model, x, y = mlp(4, 16, 16, 2).double(), torch.randn(8, 4).double(), torch.randn(8, 2).double()
     net, own = avp_fx.transform(model), slice(dist.get_rank(), None, 2)
     whole = torch.autograd.grad(net(x).log_prob(y).mean(), list(model.parameters()))
     shared = DistributedDataParallel(net)
@@ -84,7 +85,9 @@ def test_a_lightning_module_is_followed_through_its_training():
     net = avp_fx.transform(model)
     before = net(x).var
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(model, [(x, torch.randn(8, 2))])
+    lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(
+        model, DataLoader(TensorDataset(x, x[:, :2]), 8)
+    )
     assert not torch.allclose(net(x).var, before)
     torch.testing.assert_close(net(x).var, avp_fx.transform(model.body)(x).var)
 

@@ -53,6 +53,18 @@ def test_a_nonlinear_graph_is_close_to_sampling(program, cov):
     assert_close_on_average(avp_fx.transform(model, cov=cov)(x), sampled(model, x), error=0.15, bias=0.1)
 
 
+@given(
+    programs(OPERATORS, noises=["additive", "multiplicative"], rates=(0.02, 0.2)), st.sampled_from([None, 8])
+)
+def test_one_number_from_each_row_is_close_to_sampling(program, rank):
+    def readout(y):
+        return (y.tanh() * torch.arange(1, y.shape[2] + 1).sin()).sum((1, 2))
+
+    model, x = program.build()
+    result = avp_fx.transform(model, rank=rank, select=readout)(x)
+    assert_close_on_average(result, torch.func.vmap(readout)(sampled(model, x)), error=0.15, bias=0.1)
+
+
 @given(programs(OPERATORS, noises=["additive"], most_sites=1))
 def test_taylor_with_full_covariance_is_the_jacobian_product(program):
     model, x = program.build()
