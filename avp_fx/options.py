@@ -1,7 +1,10 @@
-"""The settings that `transform` and the backend share, checked once."""
+"""The settings that `transform` and the backend share, and the checks on what users pass."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
 
 from avp_fx.errors import OptionError
 
@@ -34,3 +37,26 @@ def require_count(name: str, value: object, least: int) -> None:
 def require_fraction(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise OptionError(f"{name}={value!r} must be a number from 0 to 1.")
+
+
+def require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(mean.shape), strict=False)
+    fits = (
+        tensor.shape == mean.shape
+        if exact
+        else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
+    )
+    if not fits:
+        raise OptionError(
+            f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}."
+        )
+
+
+def as_variance(name: str, var: Any, mean: Tensor) -> Tensor:
+    tensor = torch.as_tensor(var, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
+    require_fit(name, tensor, mean)
+    if not torch.compiler.is_compiling() and not bool((tensor >= 0).all()):
+        raise OptionError(
+            f"{name} has a negative or NaN entry. Pass a variance: the square of the standard deviation."
+        )
+    return tensor.expand(mean.shape)

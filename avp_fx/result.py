@@ -15,6 +15,7 @@ from avp_fx.covariance.numerics import widened
 from avp_fx.covariance.stored import Correlation, joined, uncorrelated
 from avp_fx.errors import OptionError
 from avp_fx.links import LinkKind
+from avp_fx.options import as_variance, require_fit
 from avp_fx.private import pytree, register_container
 from avp_fx.tables import Table
 
@@ -51,7 +52,7 @@ class Moments:
     def __init__(self, mean: Tensor, var: Tensor | float) -> None:
         if not isinstance(mean, Tensor) or not mean.is_floating_point():
             raise OptionError("The mean of a Moments must be a floating-point tensor.")
-        self.mean, self._epistemic = mean, _variance("var", var, mean)
+        self.mean, self._epistemic = mean, as_variance("var", var, mean)
         self._aleatoric = self._correlation = self._link = self._scores = None
 
     @classmethod
@@ -140,7 +141,7 @@ class Moments:
         elif log_var is not None:
             var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
         return self.with_noise(
-            _variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
+            as_variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
         )
 
     def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
@@ -199,7 +200,7 @@ class Moments:
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
-        _require_fit("y", y, self.mean, exact=True)
+        require_fit("y", y, self.mean, exact=True)
         var = self.var.clamp_min(torch.finfo(self.var.dtype).tiny ** 0.5)
         return -0.5 * ((y - self.mean).square() / var + var.log() + math.log(2 * math.pi))
 
@@ -367,29 +368,6 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     mean, var = torch.cat([part.mean for part in parts]), torch.cat([part._epistemic for part in parts])
     aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
     return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
-
-
-def _require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:
-    sizes = zip(reversed(tensor.shape), reversed(mean.shape), strict=False)
-    fits = (
-        tensor.shape == mean.shape
-        if exact
-        else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
-    )
-    if not fits:
-        raise OptionError(
-            f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}."
-        )
-
-
-def _variance(name: str, var: Any, mean: Tensor) -> Tensor:
-    tensor = torch.as_tensor(var, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
-    _require_fit(name, tensor, mean)
-    if not torch.compiler.is_compiling() and not bool((tensor >= 0).all()):
-        raise OptionError(
-            f"{name} has a negative or NaN entry. Pass a variance: the square of the standard deviation."
-        )
-    return tensor.expand(mean.shape)
 
 
 def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:

@@ -34,7 +34,7 @@ def measured(method, run, truth, repeats=1):
 
 
 def against_samplers(model, inputs, truth, compile, samplers=SAMPLERS):
-    """A sampler's time and worth both grow in proportion to its samples, which gives its time at our error."""
+    """A sampler's time and worth are both proportional to its samples: hence its time at our error."""
     ours = measured("avp_fx", rivals.module(avp_fx.transform(model, compile=compile), inputs), truth)
     yield ours
     samples = 16 if ours["worth"] < 100 else 64

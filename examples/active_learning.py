@@ -1,4 +1,4 @@
-"""Asks for the labels of the digits with the most mutual information (BALD), and compares with random ones."""
+"""Asks for the labels of the digits with the most mutual information (BALD), beside random ones."""
 
 import torch
 import torch.nn.functional as F

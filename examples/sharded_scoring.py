@@ -35,7 +35,5 @@ shards = [None] * ranks
 dist.all_gather_object(shards, scores)
 if rank == 0:
     scores = torch.cat(shards)
-    print(
-        f"Scored {len(scores)} digits on {ranks} processes. The most uncertain: {scores.topk(5).indices.tolist()}"
-    )
+    print(f"Scored {len(scores)} digits on {ranks} processes. Least sure: {scores.topk(5).indices.tolist()}")
 dist.destroy_process_group()

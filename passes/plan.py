@@ -10,11 +10,12 @@ from torch import fx
 
 from avp_fx import private
 from avp_fx.covariance.forward import Tracking, Treatment
-from avp_fx.covariance.sketch import NEIGHBOURHOOD, Pooling
+from avp_fx.covariance.sketch import Pooling
 from avp_fx.options import Options
 from avp_fx.passes.cost import is_product, work
 from avp_fx.passes.dependence import Dependence
 from avp_fx.passes.editing import value
+from avp_fx.passes.pooling import poolings
 from avp_fx.passes.schedule import Conditioning, Readout, Schedule
 from avp_fx.private import hint
 from avp_fx.rules.noise import DROP
@@ -73,6 +74,7 @@ class _Planner:
                 for size in {layout.block() for layout in facts.layouts}
             )
         )
+        self.poolings = poolings(facts)
         self.echoing = {
             n
             for n, step in enumerate(facts.steps)
@@ -243,7 +245,7 @@ class _Planner:
         if not sketched:
             usual, most = HIDDEN_RANK, MOST_HIDDEN_RANK
         else:
-            spatial = any(self._poolings[n].positions for n in sketched)
+            spatial = any(self.poolings[n].positions for n in sketched)
             usual, most = SPATIAL_RANK if spatial else FEATURE_RANK, MOST_SKETCH_RANK
         return max(usual, 2 ** int(math.log2(max(1, min(self._affordable, most)))))
 
@@ -253,7 +255,7 @@ class _Planner:
         return 4 * NEGLIGIBLE_WORK * self._row_count / max(1, sum(self.work))
 
     def _is_dense_stack(self, needs: _Needs, tail: Sequence[int]) -> bool:
-        """Whether all the correlations that are needed arise in dense layers, with pointwise steps between."""
+        """Whether only dense layers correlate entries, and only pointwise steps read their variances."""
 
         def fits(n: int) -> bool:
             step = self.facts.steps[n]
@@ -262,7 +264,8 @@ class _Planner:
             uncorrelated = len(self.facts.independent_axes(n)) == len(self.facts.shapes[n])
             return not step.shared and (self._is_pointwise(n) or (uncorrelated and not self.related[n]))
 
-        return all(map(fits, (needs.feeding | needs.rescaled) - set(tail)))
+        bends = {n for n in self.numbers if self.related[n] and self.facts.steps[n].kind == "nonlinear"}
+        return all(map(fits, (needs.feeding | needs.rescaled | bends | self.echoing) - set(tail)))
 
     def _in_subspace(self, number: int, how: Treatment) -> Treatment:
         carries = how.columns and (self.facts.steps[number].has_matrix or self._is_pointwise(number))
@@ -372,31 +375,5 @@ class _Planner:
             shared=step.shared,
             echoes=number in self.echoing and self.options.cov != "diag",
             heavy=is_product(self.facts.nodes[number]),
-            pooling=Pooling() if step.rough_spread else self._poolings[number],
+            pooling=Pooling() if step.rough_spread else self.poolings[number],
         )
-
-    @cached_property
-    def _poolings(self) -> list[Pooling]:
-        facts, found = self.facts, []
-        positions: list[set[int]] = []
-        hidden = facts.upstream([n for n, step in enumerate(facts.steps) if step.kind == "nonlinear"])
-        for n, step in enumerate(facts.steps):
-            shape, spatial = facts.shapes[n], set(step.positions)
-            for x, reads in zip(facts.operands[n], step.reads, strict=True):
-                if reads.reshaped:
-                    spatial |= {a for a in positions[x] if shape[a:] == facts.shapes[x][a:]}
-                spatial |= {out for out, axis in reads.carried.items() if axis in positions[x]}
-            positions.append(spatial)
-            # A leading axis of varying size is a batch, even where the rows could not be proved independent.
-            batch = {-len(shape)} if shape and not shape[0].is_number else set()
-            free = [
-                a
-                for a in range(-len(shape), 0)
-                if shape[a] != 1 and a not in facts.layouts[n].row_axes | batch
-            ]
-            space = tuple(a for a in free if a in spatial)
-            last = space == tuple(range(-len(space), 0)) and 0 < len(space) <= min(3, len(shape) - 2)
-            wide = last and max(hint(value(facts.nodes[n]).shape[a]) for a in space) > NEIGHBOURHOOD
-            features = tuple(a for a in free if a not in spatial)[-1:]
-            found.append(Pooling(space, features, wide, distinct=not space and n not in hidden))
-        return found

@@ -50,7 +50,8 @@ class Belief:
     def moved(self, move: Map) -> "Belief":
         """The same entries in another arrangement."""
         parts = (self.factor, self.diagonal, self.sketch, self.private)
-        return Belief(move(self.mean), *(None if part is None else move(part) for part in parts))
+        factor, diagonal, sketch, private = (None if part is None else move(part) for part in parts)
+        return Belief(move(self.mean), factor, diagonal, sketch, private)
 
     def columns(self) -> Tensor | None:
         present = [part for part in (self.factor, self.sketch) if part is not None]

@@ -36,7 +36,7 @@ class Subspace:
 
 
 def through(matrix: Tensor, var: Tensor, known: Subspace | None, rank: int) -> tuple[Tensor, Subspace]:
-    """The variance and correlations of W x. Where the entries of x are independent, that variance is exact."""
+    """The variance and correlations of W x. For independent entries of x, that variance is exact."""
     right = _leading_directions(matrix.detach(), min(rank, *matrix.shape))
     left = right @ matrix.T
     if known is None:

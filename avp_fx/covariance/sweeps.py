@@ -59,7 +59,7 @@ def _transposed(push: Map, means: Sequence[Tensor], cotangent: Tensor) -> Sequen
 def covariance(
     cotangents: Iterable[tuple[int, Tensor]], forward: Forward
 ) -> tuple[Tensor, dict[int, Tensor]]:
-    """The sum over all sources, (cases, *rows, K, K); and the Jacobian of each site that is a source apart."""
+    """The sum over all sources, (cases, *rows, K, K); and the Jacobian of each separate noise site."""
     total: Any = None
     sensitivities = {}
     for step, cotangent in cotangents:

@@ -1,4 +1,4 @@
-"""On the UCI sets: does epistemic plus aleatoric variance beat either alone? And do conformal intervals cover?"""
+"""On the UCI sets: epistemic plus aleatoric variance against either alone, and conformal coverage."""
 
 import torch
 
@@ -17,7 +17,7 @@ def fitted_noise_only(trained, mean):
 
 
 def coverage(trained):
-    """Of 90 % intervals: calibrated on two thirds of a split's test rows, and scored on the rest, three ways."""
+    """Of 90 % intervals: each third of a split's test rows, after calibration on the other two."""
     shares = []
     for net, x, y in zip(
         trained.transformed(), trained.x, (trained.y / trained.unit)[..., None], strict=True

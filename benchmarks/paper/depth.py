@@ -1,4 +1,4 @@
-"""Dense regression with one dropout before the last convolution. The scenes are rendered, not real depth data."""
+"""Dense regression with one dropout before the last convolution. The depth scenes are rendered."""
 
 import torch
 

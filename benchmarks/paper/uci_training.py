@@ -13,7 +13,7 @@ MOST_GRID_STEPS, MOST_FINAL_STEPS = 4000, 30_000
 
 
 def sampled(weights, rates, x, masks):
-    """One dropout sample (splits, settings, rows). `masks` is the number of rows that have masks of their own."""
+    """One dropout sample (splits, settings, rows). `masks` is the number of rows, or 1 to share one."""
     first, first_bias, second, second_bias = weights
     rates = rates[..., None, None]
 

@@ -30,6 +30,18 @@ def test_a_dense_stack_keeps_the_correlations_that_the_diagonal_drops(outputs):
         assert score(avp_fx.transform(model, cov="diag")(x), samples).bias < 0.8
 
 
+def test_two_dense_branches_keep_their_covariance_in_a_product():
+    def forward(self, x):
+        hidden = F.dropout(self.first(x), 0.5)
+        return (self.left(hidden) * self.right(hidden)).sum(1, keepdim=True)
+
+    model = Function(forward, first=nn.Linear(6, 192), left=nn.Linear(192, 192), right=nn.Linear(192, 192))
+    model.right.weight.data += model.left.weight.data
+    x = torch.randn(8, 6)
+    found, samples = avp_fx.transform(model, rank=32)(x), tiled(model, x, count=4000)
+    torch.testing.assert_close(found.mean, samples.mean(0), rtol=0.1, atol=0)
+
+
 def test_the_subspace_follows_new_weights():
     model, x = mlp(6, 192, 192, 192, 192, 1), torch.randn(8, 6)
     net = avp_fx.transform(model, example_inputs=x)
