@@ -43,7 +43,7 @@ for _ in range(120):
 torch.set_grad_enabled(False)
 images, masks = discs(3)
 out = avp_fx.transform(model)(images)
-maps = {"entropy": out.entropy(1)[0], "mutual information": out.mutual_information(1)[0]}
+maps = {"mutual information": out.mutual_information(1)[0]}
 avp_fx.plot.uncertainty_map(images[0], maps, prediction=out.probs(1)[0].argmax(0)).savefig("segmentation.png")
 
 # Neighbouring pixels err together, so their variances do not add up to the area's. `select` keeps that.

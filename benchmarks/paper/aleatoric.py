@@ -17,13 +17,13 @@ def fitted_noise_only(trained, mean):
 
 
 def coverage(trained):
-    """Of 90 % intervals: each third of a split's test rows, after calibration on the other two."""
+    """Of 90 % intervals: each tenth of a split's test rows, after calibration on the rest."""
     shares = []
     for net, x, y in zip(
         trained.transformed(), trained.x, (trained.y / trained.unit)[..., None], strict=True
     ):
-        for fold in range(3):
-            held = torch.arange(len(x)) % 3 == fold
+        for fold in range(10):
+            held = torch.arange(len(x)) % 10 == fold
             avp_fx.calibrate(net, [(x[~held], y[~held])], conformal=True, progress=False)
             low, high = net(x[held]).interval(0.9)
             shares.append(((low <= y[held]) & (y[held] <= high)).float().mean())
