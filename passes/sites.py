@@ -16,6 +16,7 @@ from avp_fx.passes.editing import (
     is_random,
     module_path,
     replace,
+    site_name,
     substitute,
     tidy,
     value_users,
@@ -36,9 +37,12 @@ class Rates:
         self._seen: dict[str, None] = {}
 
     def of(self, node: fx.Node) -> float | None:
-        path = module_path(node)
+        path = site_name(node)
         names = list(accumulate(path.split("."), "{}.{}".format))
         matches = [pattern for pattern in self._rates if any(fnmatchcase(name, pattern) for name in names)]
+        if path == "input" and not module_path(node):
+            # A wildcard is meant for the model's own sites.
+            matches = [pattern for pattern in matches if pattern == path]
         self._unused -= set(matches)
         self._seen[path] = None
         return self._rates[matches[-1]] if matches else None

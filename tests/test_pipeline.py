@@ -156,6 +156,12 @@ def test_rates_override_and_switch_off(model, x):
     same(avp_fx.transform(model, rates={"*": 0.5, "2": 0})(x), avp_fx.transform(other)(x))
 
 
+def test_a_wildcard_rate_leaves_an_uncertain_input_on():
+    model, x = Function(lambda _, x: F.dropout(2 * x, 0.5)), avp_fx.Moments(torch.ones(2, 3), 0.25)
+    for rates, var in (({"*": 0}, 1.0), ({"model": 0}, 1.0), ({"input": 0}, 4.0)):
+        torch.testing.assert_close(avp_fx.transform(model, rates=rates)(x).var, torch.full((2, 3), var))
+
+
 def test_select_keeps_correlations():
     model = nn.Sequential(
         nn.Dropout2d(0.3), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Upsample(scale_factor=2, mode="bilinear")
