@@ -122,7 +122,7 @@ def is_fake(tensor: Tensor) -> bool:
 def fake_twin(tensor: Any) -> Tensor:
     """Another fake tensor with the same layout and notes, at none of the cost of an operator."""
     with in_kernel_invocation_manager(tensor.fake_mode):
-        twin = FakeTensor(tensor.fake_mode, tensor, tensor.fake_device, requires_grad=False)
+        twin = FakeTensor(tensor.fake_mode, tensor, tensor.fake_device)
     vars(twin).update({name: note for name, note in vars(tensor).items() if name == "avp_layout"})
     return twin
 
@@ -212,10 +212,10 @@ def has_autograd(op: OpOverload) -> bool:
 def any_batch_size() -> Any:
     """While shapes are traced, the choice of a convolution's kernel would otherwise guard on batch < 16."""
 
-    def select(x: Any, *args: Any, **kwargs: Any) -> Any:
-        shapes = x.fake_mode.shape_env if isinstance(x, FakeTensor) else None
+    def select(input: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes = input.fake_mode.shape_env if isinstance(input, FakeTensor) else None
         with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-            return _select_conv_backend(x, *args, **kwargs)
+            return _select_conv_backend(input, *args, **kwargs)
 
     return patch.object(torch._C, "_select_conv_backend", select)
 

@@ -15,7 +15,7 @@ from avp_fx.covariance.belief import Belief
 from avp_fx.covariance.cases import Cases, Site
 from avp_fx.covariance.forward import Forward
 from avp_fx.covariance.linearization import Linearization
-from avp_fx.covariance.numerics import cholesky, widened
+from avp_fx.covariance.numerics import cholesky, diagonal_of, widened
 from avp_fx.covariance.rows import Rows
 from avp_fx.options import Options
 from avp_fx.passes.dependence import Dependence, shape_of
@@ -138,10 +138,10 @@ class Propagation:
 
     def _anchor_moments(self, run: _Pass) -> tuple[Tensor, Tensor]:
         tape = {n: sweeps.Record(x.push, self.facts.operands[n], x.mean) for n, x in run.linear.items()}
-        cotangents = sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors})
+        cotangents = dict(sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors}))
         means, (gram, sensitivities) = (
             self._anchor_means(run.beliefs),
-            sweeps.covariance(cotangents, run.forward),
+            sweeps.covariance(cotangents.items(), run.forward),
         )
         if self.schedule.conditioning.kind != "quadrature":
             return run.forward.cases.combined(means, gram)
@@ -150,6 +150,9 @@ class Propagation:
         for n, belief in run.beliefs.items():
             linear = rule.sides.conditioned(n, self._linearized(n, sides), self.rows(n))
             sides[n] = rule.given(belief, linear.mean, self.schedule.treatments[n], self.rows(n))
+            if self.facts.steps[n].kind == "nonlinear" and (fresh := run.linear[n].fresh) is not None:
+                operands = [(run.beliefs[x], sides[x]) for x in self.facts.operands[n]]
+                gram = gram - quadrature.counted_twice(fresh, operands, cotangents[n], self.rows(n))
         return rule.combined(means, gram, self._anchor_means(sides))
 
     def _swept(self, run: _Pass) -> dict[int, Moments]:
@@ -160,7 +163,7 @@ class Propagation:
             own = slice(start, start + math.prod(rows.block))
             start, block, centre = own.stop, gram[..., own, own], rows.scatter(mean[..., own])
             if n in self.schedule.readouts:
-                var = rows.scatter(block.diagonal(dim1=-2, dim2=-1)).clamp_min(0)
+                var = rows.scatter(diagonal_of(block)).clamp_min(0)
                 found[n] = Moments.trusted(centre, var, stored.from_gram(block, rows))
             if below := [m for m in self.schedule.tail if self._anchor_of(m) == n]:
                 factor = rows.scatter(cholesky(block))[:, None]

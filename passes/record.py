@@ -7,15 +7,18 @@ traced at all: that is several times faster.
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from avp_fx import private
 from avp_fx.passes.editing import storage_of
 
 aten = torch.ops.aten
+_PRODUCTS = {torch.matmul, Tensor.matmul, torch.nn.functional.linear}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -29,7 +32,7 @@ def record(
     recorder = _Recorder(lowerings)
     for place, x in enumerate(values):
         recorder.bind(x, recorder.graph.placeholder(f"input_{place}"))
-    with torch.no_grad(), private.uncached_fake_mode(like), recorder:
+    with torch.no_grad(), private.uncached_fake_mode(like), _SymbolicProducts(), recorder:
         results = function(*values)
     recorder.graph.output([recorder.node_of(result) for result in results])
     recorder.graph.eliminate_dead_code()
@@ -38,6 +41,14 @@ def record(
         return module
     with torch.no_grad(), private.enable_python_dispatcher():
         return private.trace(torch.func.functionalize(module), values, like)
+
+
+class _SymbolicProducts(TorchFunctionMode):
+    """The C++ `matmul` of torch 2.11 takes no symbolic sizes, and its Python twin does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.enable_python_dispatcher() if func in _PRODUCTS else nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 class _Recorder(private.TorchDispatchMode):

@@ -20,12 +20,17 @@ def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first if second is None else second if first is None else first + second
 
 
+def diagonal_of(matrix: Tensor) -> Tensor:
+    """As a slice, since Inductor warns about its own lowering of `diagonal`."""
+    return matrix.flatten(-2)[..., :: matrix.shape[-1] + 1]
+
+
 def cholesky(gram: Tensor) -> Tensor:
     """Columns (K, ..., K) whose outer products sum to `gram` (..., K, K), which may be singular.
 
     Spelled out because `torch.linalg.cholesky` rejects singular matrices and has no ONNX form.
     """
-    floor = gram.diagonal(dim1=-2, dim2=-1) * (8 * torch.finfo(gram.dtype).eps)
+    floor = diagonal_of(gram) * (8 * torch.finfo(gram.dtype).eps)
     columns = []
     for k in range(gram.shape[-1]):
         column = gram[..., k] / root(gram[..., k, k, None].clamp_min(0) + floor[..., k, None])

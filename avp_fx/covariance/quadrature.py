@@ -5,7 +5,8 @@ is the unit direction of the noise that moves the outputs most, and carry the me
 graph again with t held on either side. The spread of those means replaces the linear model's along u.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -21,9 +22,11 @@ from avp_fx.covariance.numerics import TINY, root
 from avp_fx.covariance.precision import coarse, fine
 from avp_fx.covariance.rows import Rows
 from avp_fx.covariance.sketch import rescaled
+from avp_fx.covariance.source import Source
 
 # A secant can overshoot, and no entry is all due to t.
 _LEAST_SHARE_LEFT = 0.1
+_WIDEST_NARROW_LAYER = 64
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,22 @@ class Quadrature:
         inferred = mean - (self.weights * (sides - mean)).sum(0, keepdim=True) / middle.clamp_min(0.5)
         rest = gram - self.loading[..., :, None] * self.loading[..., None, :]
         return Cases(torch.cat([self.weights, middle])).combined(torch.cat([sides, inferred]), rest)
+
+
+def counted_twice(
+    fresh: Tensor, operands: Sequence[tuple[Belief, Belief]], cotangent: Tensor, rows: Rows
+) -> Tensor | float:
+    """The part of a nonlinearity's fresh variance that t causes, which the sides show again.
+
+    `operands` are the first pass's and the sides'. In a wide layer this is a trifle beside what its
+    entries do together.
+    """
+    size = math.prod(rows.block)
+    alike = all(whole.mean.shape == fresh.shape for whole, _ in operands)
+    if not isinstance(size, int) or size > _WIDEST_NARROW_LAYER or not alike:
+        return 0.0
+    shares = [(1 - side.var[:1] / (whole.var + TINY)).clamp(0, 1) for whole, side in operands]
+    return Source(fresh * shares[0] * shares[-1], rows).gram(cotangent)
 
 
 def along_dominant(
