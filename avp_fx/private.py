@@ -1,6 +1,7 @@
 """Every private or experimental PyTorch name that avp_fx relies on: the one file to check on an upgrade."""
 
 import contextlib
+import ctypes
 import json
 import operator
 import os
@@ -229,6 +230,11 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def traced_module(identity: int) -> Any:
+    """The module that Dynamo is tracing, by `id`: torch 2.11 passes no module to a constant function."""
+    return ctypes.cast(identity, ctypes.py_object).value
 
 
 def graph_break(module: fx.GraphModule) -> str | None:

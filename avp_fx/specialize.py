@@ -117,7 +117,7 @@ class Specializing(nn.Module):
             return self.prepared(call)(call.tensors)
 
     def _compiled_from_outside(self, args: Any, kwargs: Any) -> Any:
-        entry = self.cache.traced[_traced_entry(self, *structure.as_constants((args, kwargs)))]
+        entry = self.cache.traced[_traced_entry(id(self), *structure.as_constants((args, kwargs)))]
         if entry.watch is not None:
             entry.watch.guard()
         inputs = structure.leaves((args, dict(sorted(kwargs.items()))))
@@ -206,7 +206,9 @@ class Specializing(nn.Module):
 
 
 @torch.compiler.assume_constant_result
-def _traced_entry(net: Specializing, *arguments: Any) -> int:
+def _traced_entry(identity: int, *arguments: Any) -> int:
+    net: Specializing = private.traced_module(identity)
+
     def find() -> int:
         with _capturing():
             entry = net._entry(as_call(*structure.from_constants(*arguments)))

@@ -34,7 +34,7 @@ class Stochastic(nn.Module):
     def _traced(self, args: Any, kwargs: Any) -> Any:
         # Dynamo only simulates these writes, and guards on the model itself, so the graph is never stale.
         with private.error_on_graph_break(True):
-            forced, *flags = _flags(self, *as_constants((args, kwargs)))
+            forced, *flags = _flags(id(self), *as_constants((args, kwargs)))
             modules = list(self.model.modules())
             before = [module.training for module in modules]
             all_noise_is_on()
@@ -67,7 +67,8 @@ def all_noise_is_on() -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _flags(view: Stochastic, *call: Any) -> tuple[bool, ...]:
+def _flags(identity: int, *call: Any) -> tuple[bool, ...]:
+    view = private.traced_module(identity)
     if any(isinstance(module, nn.RNNBase) for module in view.modules()):
         private.dynamo_config.allow_rnn = True
     modes = modes_for(view, *from_constants(*call))

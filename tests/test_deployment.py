@@ -125,6 +125,8 @@ def test_inside_a_larger_compiled_model():
         change()
         x = torch.randn(min(rows, 4), 4)
         torch.testing.assert_close(compiled(x), outer(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert len(compiled(torch.randn(9, 4))[1]) == 9
 
 
 @each_model

@@ -135,7 +135,8 @@ class Correlation:
     def _responder(self) -> Callable[[Tensor], Tensor]:
         """From values (points, count, …) of the columns' variables to deviations."""
         factors = [self.columns] if self.scales is None else [self.columns, root(self.scales)]
-        *small, large = sorted(factors, key=lambda factor: hint(factor.numel()))
+        # The points are multiplied into the columns, unless those are long.
+        *small, large = factors if self.scales is None or self.columns[0].numel() <= 64 else factors[::-1]
 
         def respond(latent: Tensor) -> Tensor:
             response = torch.einsum("pr...,r...->p...", latent * small[0] if small else latent, large)
@@ -260,6 +261,8 @@ def _along(points: Tensor, dim: int, var: Tensor) -> Tensor:
 
 
 def _batches(points: Tensor, var: Tensor) -> tuple[Tensor, ...]:
+    if torch.compiler.is_compiling():  # the split must not depend on a symbolic batch
+        return points.split(64)
     return points.split(max(1, _ELEMENTS_AT_ONCE // max(1, hint(var.numel()))))
 
 

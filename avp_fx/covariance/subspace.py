@@ -70,7 +70,7 @@ def _leading_directions(matrix: Tensor, rank: int) -> Tensor:
 def gram_schmidt(matrix: Tensor, *_: Any) -> tuple[Tensor, None]:
     """The first factor of `torch.linalg.qr`, up to signs, in operators that every export format has."""
     found: list[Tensor] = []
-    for column in (matrix / (matrix.abs().amax() + TINY)).split(1, 1):
+    for column in (matrix / (matrix.abs().amax((0, 1)) + TINY)).split(1, 1):
         for basis in [torch.cat(found, 1)] * 2 if found else []:
             column = column - basis @ (basis.T @ column)
         # A column that the others span comes out as zero, and not as their rounding.

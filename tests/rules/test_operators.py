@@ -38,7 +38,11 @@ def reached(monkeypatch):
 
 def test_every_registered_operator_has_a_row():
     covered = {name for case in CASES for name in case.covers.split()} | set(ELSEWHERE.split())
-    assert {name_of(target) for target in (*RULES, *DECOMPOSITIONS)} == covered
+    # Other tests register operators of their own.
+    built_in = [
+        op for op in (*RULES, *DECOMPOSITIONS) if getattr(op, "namespace", "aten") in ("aten", "avp_fx")
+    ]
+    assert set(map(name_of, built_in)) == covered
 
 
 @each_case
