@@ -25,6 +25,10 @@ class Template:
     spec: Any
     constants: tuple[tuple[int, type, Any], ...]
 
+    def __hash__(self) -> int:
+        # A spec's own hash walks all of it, on every call.
+        return self.spec.num_nodes
+
     def filled(self, values: Iterable[Any]) -> Any:
         leaves = list(values)
         for place, _, constant in self.constants:

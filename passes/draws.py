@@ -31,7 +31,12 @@ def _unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tenso
 _FOR_VMAP: dict[Any, Any] = {
     **{
         op: DECOMPOSITIONS[op]
-        for op in (*RECURRENT, ATTENTION, aten._native_batch_norm_legit_no_training.default)
+        for op in (
+            *RECURRENT,
+            ATTENTION,
+            aten._native_batch_norm_legit_no_training.default,
+            aten.adaptive_avg_pool2d.default,
+        )
     },
     **dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _unpooled),
 }

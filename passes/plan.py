@@ -21,7 +21,7 @@ from avp_fx.private import hint
 from avp_fx.rules.noise import DROP
 
 # Sketch columns. Neighbouring positions pool their evidence; the features of a token or a row cannot.
-SPATIAL_RANK, FEATURE_RANK, MOST_SKETCH_RANK = 9, 32, 128
+SPATIAL_RANK, FEATURE_RANK, MOST_SKETCH_RANK = 8, 32, 128
 # Where the sweeps give the covariance, the sketch only tells each nonlinearity how wide its input is.
 HIDDEN_RANK, MOST_HIDDEN_RANK = 4, 32
 SUBSPACE_RANK, MOST_SUBSPACE_RANK = 8, 64
