@@ -6,6 +6,7 @@ from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
+from tqdm import tqdm
 
 import avp_fx
 from benchmarks import rivals, workloads
@@ -33,12 +34,14 @@ def measured(method, run, truth, repeats=1):
     }
 
 
-def against_samplers(model, inputs, truth, compile, samplers=SAMPLERS):
+def against_samplers(model, inputs, truth, compile):
     """A sampler's time and worth are both proportional to its samples: hence its time at our error."""
     ours = measured("avp_fx", rivals.module(avp_fx.transform(model, compile=compile), inputs), truth)
     yield ours
     samples = 16 if ours["worth"] < 100 else 64
-    for name, build in samplers.items():
+    for name, build in SAMPLERS.items():
+        if name == "baal" and any(isinstance(m, torch.nn.MultiheadAttention) for m in model.modules()):
+            continue  # its cache hides the weights that PyTorch's attention reads
         row = measured(f"{name}, {samples}", build(model, inputs, samples, compile), truth, repeats=3)
         yield row | {"avp_fx is faster by": row["ms"] / row["worth"] * ours["worth"] / ours["ms"]}
 
@@ -94,6 +97,7 @@ def error_against_time(tables):
                 more = torch.tensor([0.25, 4 * max(1, rows[0]["worth"] / row["worth"])])
                 ax.loglog(row["ms"] * more, (row["worth"] * more) ** -0.5, ":", color=point.get_color())
         ax.set(title=name, xlabel="ms", ylabel="error, 1 / √worth")
+        ax.tick_params(which="minor", labelbottom=False)
         ax.legend(fontsize=7, frameon=False)
     return figure
 
@@ -106,13 +110,12 @@ def main():
     parser.add_argument("--compile", action="store_true", help="compile avp_fx, monte_carlo and plain MC")
     args = parser.parse_args()
     warnings.simplefilter("ignore", avp_fx.DroppedCorrelationWarning)
-    tables = {}
-    for name in args.names or (["cnn", "noisy_mlp"] if args.quick else workloads.ALL):
+    tables, label = {}, "compare-compiled" if args.compile else "compare"
+    for name in tqdm(args.names or (["cnn", "noisy_mlp"] if args.quick else workloads.ALL), leave=False):
         torch.compiler.reset()
         model, inputs = workloads.load(name, args.device)
         compare = against_libraries if name in workloads.WITHOUT_DROPOUT else against_samplers
         tables[name] = list(compare(model, inputs, truth_of(name, model, inputs, args.quick), args.compile))
-    label = "compare-compiled" if args.compile else "compare"
     report(label, [{"workload": name} | row for name, rows in tables.items() for row in rows], args.device)
     error_against_time(tables).savefig(output_path(f"{label}.png"), dpi=80)
 
