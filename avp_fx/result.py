@@ -265,11 +265,8 @@ class Moments:
         """The axis that a softmax runs along, or None where each entry is a binary label."""
         link = self._link
         if link is None:
-            return (
-                None
-                if dim is None or not self.mean.ndim or self.shape[self._axis(dim)] == 1
-                else self._axis(dim)
-            )
+            axis = None if dim is None or not self.mean.ndim else self._axis(dim)
+            return None if axis is None or self.shape[axis] == 1 else axis
         if link.dim is not None and (dim is None or self._axis(dim) != link.dim):
             raise OptionError(
                 f"The model's softmax runs along axis {link.dim}, so pass dim={link.dim}, not {dim}."

@@ -139,10 +139,8 @@ class Propagation:
     def _anchor_moments(self, run: _Pass) -> tuple[Tensor, Tensor]:
         tape = {n: sweeps.Record(x.push, self.facts.operands[n], x.mean) for n, x in run.linear.items()}
         cotangents = dict(sweeps.cotangents(tape, {n: self.rows(n) for n in self.schedule.anchors}))
-        means, (gram, sensitivities) = (
-            self._anchor_means(run.beliefs),
-            sweeps.covariance(cotangents.items(), run.forward),
-        )
+        means = self._anchor_means(run.beliefs)
+        gram, sensitivities = sweeps.covariance(cotangents.items(), run.forward)
         if self.schedule.conditioning.kind != "quadrature":
             return run.forward.cases.combined(means, gram)
         rule = quadrature.along_dominant(self._sites(run), sensitivities, gram, run.forward)
