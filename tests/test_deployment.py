@@ -70,7 +70,10 @@ def exported(name):
     )
 
 
-@each_model
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("cnn", "transformer"))) for name in MODELS],
+)
 def test_export_and_onnx_give_the_eager_result(name, tmp_path):
     program, x, expected = exported(name)
     torch.export.save(program, tmp_path / "net.pt2")
