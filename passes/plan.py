@@ -96,7 +96,7 @@ class _Planner:
         readouts |= {n: replace(readouts[n], form="columns") for n, path in tails.items() if len(path) > 1}
         conditioning = self._conditioning(anchors) if len(tails) == len(readouts) else Conditioning()
         needs = self._needs(readouts, anchors, tail)
-        rank = self.options.rank or self._default_rank(readouts, tail)
+        rank = self.options.rank or self._default_rank(readouts, needs, tail)
         tracking = self._tracking(needs, conditioning, anchors, tail, rank)
         treatments = [self._treatment(n, needs, tracking, conditioning, anchors) for n in self.numbers]
         if (
@@ -240,10 +240,11 @@ class _Planner:
                 feeding.update(x for x in facts.operands[n] if n not in tail or x in tail)
         return _Needs(rescaled, feeding)
 
-    def _default_rank(self, readouts: Mapping[int, Readout], tail: Sequence[int]) -> int:
+    def _default_rank(self, readouts: Mapping[int, Readout], needs: _Needs, tail: Sequence[int]) -> int:
         sketched = [n for n, readout in readouts.items() if readout.form == "columns" and n not in tail]
         if not sketched:
-            usual, most = HIDDEN_RANK, MOST_HIDDEN_RANK
+            spatial = any(self.poolings[n].positions for n in needs.rescaled)
+            usual, most = SPATIAL_RANK if spatial else HIDDEN_RANK, MOST_HIDDEN_RANK
         else:
             spatial = any(self.poolings[n].positions for n in sketched)
             usual, most = SPATIAL_RANK if spatial else FEATURE_RANK, MOST_SKETCH_RANK
