@@ -1,7 +1,7 @@
 """Whole random graphs against sampling. `--hypothesis-profile fuzz` runs many more."""
 
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -14,8 +14,22 @@ from tests.oracles import (
     tiled,
     whole_covariance,
 )
-from tests.strategies import ACROSS_ROWS, LINEAR, NOISE, NONLINEAR, OPERATORS, programs
+from tests.strategies import ACROSS_ROWS, LINEAR, NOISE, NONLINEAR, OPERATORS, Program, programs
 
+# One direction of the noise causes most of its last layer's curvature, which must count only once.
+NARROW_AND_CURVED = Program(
+    (2, 2, 3),
+    (
+        ("multiplicative", 1, 2, 0.19),
+        ("maximum", 0, 0, 0.0),
+        ("channels", 1, 3, 0.0),
+        ("additive", 0, 1, 0.187),
+        ("additive", 0, 0, 0.06),
+        ("merged", 0, 1, 0.0),
+        ("maximum", 0, 2, 0.0),
+        ("pick", 0, 1, 0.0),
+    ),
+)
 forms = st.sampled_from(["auto", "lowrank", "full"])
 
 
@@ -57,6 +71,7 @@ def test_a_nonlinear_graph_is_close_to_sampling(program, cov):
 @given(
     programs(OPERATORS, noises=["additive", "multiplicative"], rates=(0.02, 0.2)), st.sampled_from([None, 8])
 )
+@example(NARROW_AND_CURVED, 8)
 def test_one_number_from_each_row_is_close_to_sampling(program, rank):
     def readout(y):
         return (y.tanh() * torch.arange(1, y.shape[2] + 1).sin()).sum((1, 2))
