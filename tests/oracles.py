@@ -28,6 +28,25 @@ def mlp(*sizes, p=0.2, activation=nn.ReLU):
     return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
 
 
+def trained(model, inputs, pick=lambda output: output, steps=80):
+    """Fits the model, with its noise on, to the two main directions of its own output.
+
+    That aligns each layer with the next, as any training does. Random weights hide wrong correlations.
+    """
+    with torch.no_grad():
+        output = pick(model.eval()(*inputs))
+    left, _, right = torch.linalg.svd((output - output.mean(0)).flatten(1), full_matrices=False)
+    target = (left[:, :2] @ right[:2]).view_as(output)
+    optimiser = torch.optim.Adam(model.train().parameters(), 3e-3)
+    for rows in torch.randint(len(target), (steps, 16)):
+        optimiser.zero_grad()
+        (pick(model(*(x[rows] for x in inputs))) - target[rows] / target.std()).square().mean().backward()
+        optimiser.step()
+    with torch.no_grad():
+        model.eval()(*inputs)  # `weight_norm` holds on to its last graph, which cannot be copied
+    return model
+
+
 def noisy(model):
     """A copy in train mode, but for BatchNorm."""
     model = copy.deepcopy(model).train()

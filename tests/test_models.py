@@ -1,4 +1,4 @@
-"""Real model definitions, at small sizes, against sampling. `-m slow` runs the rest of them."""
+"""Real model definitions, small and briefly trained, against sampling. `-m slow` runs the rest of them."""
 
 import pytest
 import timm
@@ -10,7 +10,7 @@ from monai.networks.nets import UNet
 from torch import nn
 
 import avp_fx
-from tests.oracles import Function, assert_close_on_average, noisy, repeated, score, tiled
+from tests.oracles import Function, assert_close_on_average, noisy, repeated, score, tiled, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 vision = torchvision.models
@@ -27,9 +27,10 @@ def calibrated(model, *shape):
 
 
 def segmenter(head):
-    backbone = Function(
-        lambda self, x: {"out": self.body(x)}, body=nn.Sequential(nn.Conv2d(3, 32, 3, 4), nn.ReLU())
+    body = nn.Sequential(
+        nn.Conv2d(3, 32, 3, 4), nn.ReLU(), nn.Dropout(0.5), nn.Conv2d(32, 32, 3, 1, 1), nn.ReLU()
     )
+    backbone = Function(lambda self, x: {"out": self.body(x)}, body=body)
     return calibrated(vision.segmentation.FCN(backbone, head(32, 4)), 3, 24, 24)
 
 
@@ -102,8 +103,8 @@ def wav2vec2():
 def tcn():
     def forward(self, x):
         for layer in self.layers:
-            x = (x + F.dropout(layer(x)[..., : x.shape[-1]].relu(), 0.2, self.training)).relu()
-        return x
+            x = (x + F.dropout1d(layer(x)[..., : x.shape[-1]].relu(), 0.2, self.training)).relu()
+        return self.head(x)
 
     layers = nn.ModuleList(
         nn.utils.weight_norm(nn.Conv1d(24, 24, 3, padding=2 * d, dilation=d)) for d in (1, 2, 4)
@@ -111,7 +112,7 @@ def tcn():
     with torch.no_grad():
         for layer in layers:
             layer(torch.zeros(1, 24, 1))
-    return Function(forward, layers=layers), (torch.randn(2, 24, 20),)
+    return Function(forward, layers=layers, head=nn.Conv1d(24, 2, 3)), (torch.randn(2, 24, 20),)
 
 
 def recurrent(kind, pick, **options):
@@ -148,10 +149,12 @@ def segnet():
     def forward(self, x):
         x = F.max_pool2d(self.drop(x.relu()), 2)
         x, winners = F.max_pool2d(self.down(x).relu(), 2, return_indices=True)
-        return self.up(F.max_unpool2d(self.drop(self.middle(x).relu()), winners, 2))
+        return self.head(self.up(F.max_unpool2d(self.drop(self.middle(x).relu()), winners, 2)).relu())
 
     layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("down", "middle", "up")}
-    return Function(forward, drop=nn.Dropout(0.2), **layers), (torch.randn(2, 16, 12, 12),)
+    return Function(forward, drop=nn.Dropout(0.2), head=nn.Conv2d(16, 2, 3), **layers), (
+        torch.randn(2, 16, 12, 12),
+    )
 
 
 def whole_transformer():
@@ -165,15 +168,19 @@ def whole_transformer():
     return causal, (torch.randn(2, 6, 32), torch.randn(2, 4, 32))
 
 
+# Each with its largest error, in deviations. A sketched output has more than a swept one.
 QUICK = {
-    "efficientnet": efficientnet,
-    "fcn": lambda: segmenter(vision.segmentation.fcn.FCNHead),
-    "bert": lambda: text(hf.AutoModelForTokenClassification, hf.BertConfig(**SIZES, num_labels=5)),
-    "gpt2": lambda: gpt2(hf.AutoModelForCausalLM),
-    "monai": lambda: calibrated(UNet(2, 1, 3, (8, 16, 32), (2, 2), num_res_units=1, dropout=0.1), 1, 16, 16),
-    "tcn": tcn,
-    "lstm": lambda: recurrent(nn.LSTM, lambda y: y[:, -1]),
-    "segnet": segnet,
+    "efficientnet": (efficientnet, 0.05),
+    "fcn": (lambda: segmenter(vision.segmentation.fcn.FCNHead), 0.17),
+    "bert": (lambda: text(hf.AutoModelForTokenClassification, hf.BertConfig(**SIZES, num_labels=5)), 0.16),
+    "gpt2": (lambda: gpt2(hf.AutoModelForCausalLM), 0.19),
+    "monai": (
+        lambda: calibrated(UNet(2, 1, 3, (8, 16, 32), (2, 2), num_res_units=1, dropout=0.1), 1, 16, 16),
+        0.16,
+    ),
+    "tcn": (tcn, 0.08),
+    "lstm": (lambda: recurrent(nn.LSTM, lambda y: y[:, -1]), 0.06),
+    "segnet": (segnet, 0.24),
 }
 SLOW = {
     "vgg": lambda: calibrated(vision.VGG(vision.vgg.make_layers([8, "M", 512], True), 10), 3, 14, 14),
@@ -250,6 +257,14 @@ SLOW = {
 }
 
 
+def more_rows(x, count):
+    """Like those of `x`. A row's entries have a part in common, as a signal's or an image's do."""
+    if x.is_floating_point():
+        common = torch.randn(count, x.shape[1], *[1] * (x.ndim - 2))
+        return 0.6 * torch.randn(count, *x.shape[1:]) + 0.8 * common
+    return x[torch.arange(count) % len(x)] if x.max() <= 1 else torch.randint(3, 50, (count, *x.shape[1:]))
+
+
 def main_output(output):
     if isinstance(output, torch.Tensor | avp_fx.Moments):
         return output
@@ -265,13 +280,33 @@ def only_dropout(model):
     return model
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
-def test_a_real_model_agrees_with_sampling(name):
-    model, inputs = (QUICK | SLOW)[name]()
-    with torch.no_grad():
-        result = main_output(avp_fx.transform(model.eval())(*inputs))
-    samples = tiled(only_dropout(model), *inputs, count=1000, pick=main_output, at_once=100)
-    assert_close_on_average(result, samples, error=0.2, bias=0.1)
+def trained_and_sampled(build, steps=80):
+    model, inputs = build()
+    model = trained(only_dropout(model), [more_rows(x, 48) for x in inputs], main_output, steps)
+    inputs = [more_rows(x, 4) for x in inputs]
+    return model, inputs, tiled(model, *inputs, count=2000, pick=main_output, at_once=200)
+
+
+@torch.no_grad()
+def scored(model, inputs, samples, **options):
+    return score(main_output(avp_fx.transform(model, **options)(*inputs)), samples)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_trained_model_meets_a_bar_that_the_diagonal_misses(name):
+    """The bars include the error of the 2,000 samples, which is 0.022 deviations."""
+    build, error = QUICK[name]
+    case = trained_and_sampled(build)
+    found, diagonal = scored(*case), scored(*case, cov="diag")
+    assert max(found.mean_err, found.std_err) <= error and abs(found.bias - 1) <= 0.1, found
+    assert diagonal.std_err > error, diagonal
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SLOW)
+def test_a_larger_model_agrees_with_sampling(name):
+    found = scored(*trained_and_sampled(SLOW[name], steps=4 if name in ("vgg", "googlenet") else 80))
+    assert max(found.mean_err, found.std_err) <= 0.28 and abs(found.bias - 1) <= 0.13, found
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import avp_fx
-from tests.oracles import Function, mlp
+from avp_fx import private
+from tests.oracles import Function, mlp, trained
 
 
 def assert_sound(result):
@@ -39,6 +41,48 @@ def test_each_precision_keeps_variance_in_at_least_float32(dtype, outputs):
     wanted, found = avp_fx.transform(model)(x), avp_fx.transform(model.to(dtype))(x.to(dtype))
     assert (found.mean.dtype, found.var.dtype) == (dtype, torch.promote_types(dtype, torch.float32))
     torch.testing.assert_close(found.std.float(), wanted.std, rtol=0.05, atol=0)
+
+
+class ProductTypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "convolution"):
+            self.seen.add(args[0].dtype)
+        return op(*args, **(kwargs or {}))
+
+
+def wide(kind):
+    if kind == "dense":
+        return mlp(8, 300, 300, 300, 2), torch.randn(48, 8)
+    layers = [
+        nn.Conv2d(3, 16, 3),
+        nn.ReLU(),
+        nn.Dropout(0.3),
+        nn.Conv2d(16, 16, 3),
+        nn.ReLU(),
+        nn.Conv2d(16, 4, 3),
+    ]
+    ending = [nn.AdaptiveAvgPool2d(1)] if kind == "swept" else []
+    return nn.Sequential(*layers, *ending), torch.randn(48, 3, 14, 14) + torch.randn(48, 3, 1, 1)
+
+
+@pytest.mark.parametrize("kind", ["dense", "swept", "sketched"])
+def test_bfloat16_columns_change_little_on_any_processor(kind, monkeypatch):
+    model, x = wide(kind)
+    model, results = trained(model, [x]), {}
+    for enabled in (False, True):
+        monkeypatch.setattr(private, "has_bfloat16", lambda _, enabled=enabled: enabled)
+        net = avp_fx.transform(model, example_inputs=x[:4])
+        with torch.no_grad(), ProductTypes() as products:
+            results[enabled] = net(x[:4])
+        assert (torch.bfloat16 in products.seen) == ("bfloat16" in str(net.plan)) == enabled
+    wanted, found = results.values()
+    assert found.var.dtype == torch.float32
+    for error in (found.mean - wanted.mean, found.std - wanted.std):
+        assert error.norm() < 0.01 * wanted.std.norm()
 
 
 @pytest.mark.parametrize("outputs", [2, 10, 200])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
-from tests.oracles import Function, assert_agrees, assert_close_on_average, mlp, tiled
+from tests.oracles import Function, assert_agrees, assert_close_on_average, mlp, tiled, trained
 
 
 def same(first, second, **tolerances):
@@ -190,6 +190,49 @@ def test_gradients_are_right(options):
         torch.randn(2, 2, dtype=torch.float64, requires_grad=True),
     )
     assert torch.autograd.gradcheck(lambda x: (net(x).mean, net(x).var), x, atol=1e-4)
+
+
+def convolutional(outputs):
+    layers = [nn.Conv1d(2, 6, 3), nn.Dropout(0.2), nn.Conv1d(6, 6, 3), nn.GELU(), nn.Dropout1d(0.2)]
+    return nn.Sequential(*layers, nn.Conv1d(6, outputs, 3)), torch.randn(2, 2, 7)
+
+
+def weight_slopes(model, x, **options):
+    """Along a random direction of each parameter: by autograd, and by finite differences."""
+    net, x, weights = (
+        avp_fx.transform(model.double(), **options),
+        x.double(),
+        torch.randn(2, *model(x.double()).shape),
+    )
+
+    def loss():
+        result = net(x)
+        return (torch.stack([result.mean, result.std]) * weights).sum()
+
+    found, wanted = [], []
+    for parameter, gradient in zip(
+        model.parameters(), torch.autograd.grad(loss(), list(model.parameters())), strict=False
+    ):
+        direction, ends = torch.randn_like(parameter), []
+        for distance in (1e-6, -2e-6, 1e-6):
+            parameter.data += distance * direction
+            ends.append(loss().detach())
+        found.append((gradient * direction).sum())
+        wanted.append((ends[0] - ends[1]) / 2e-6)
+    return torch.stack(found), torch.stack(wanted)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "options"), [(1, {}), (8, {"rank": 2}), (200, {"rank": 4}), (2, {"cov": "full"})]
+)
+def test_gradients_by_the_weights_are_right(outputs, options):
+    torch.testing.assert_close(*weight_slopes(*convolutional(outputs), **options), rtol=1e-4, atol=1e-5)
+
+
+def test_gradients_by_a_dense_stacks_weights_are_close_although_its_directions_are_held_fixed():
+    x = torch.randn(48, 6)
+    found, wanted = weight_slopes(trained(mlp(6, 192, 192, 192, 2), [x]), x[:4], rank=8)
+    assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
 def test_gradients_are_finite_at_zero_variance():

@@ -19,8 +19,8 @@ class Case:
     positive: bool = False
     slack: float = 0.06
     """The error allowed beyond the sampling's, in deviations, where the plan is not exact."""
-    smooth: bool = True
-    """Whether the Jacobian at the mean describes it."""
+    oracle: Callable | None = None
+    """The same values, where autograd's Jacobian of `function` is not that of its values."""
 
 
 def fixed(*shape):
@@ -260,7 +260,7 @@ CASES = [
     Case("unsafe_split", lambda x: aten.unsafe_split(x, 2, 2)[1]),
     Case("select_scatter slice_scatter copy", written),
     Case("_to_copy", lambda x: x.float().flip(0).double()),
-    Case("detach", lambda x: x.detach() * 2, smooth=False),
+    Case("detach", lambda x: x.detach() * 2, oracle=lambda x: x * 2),
     Case("index", lambda x: x[:, index(0, 2, 2), index(1, 3, 3)]),
     Case("_unsafe_index", lambda x: aten._unsafe_index(x, [None, index(1, 1)])),
     Case("gather", lambda x: x[torch.arange(x.shape[0]), index(2, -3)]),

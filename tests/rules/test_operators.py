@@ -47,27 +47,28 @@ def test_every_registered_operator_has_a_row():
 
 @each_case
 def test_first_order_covariance_is_the_jacobians(case):
-    if not case.smooth:
-        return
     mean, var = input_for(case)
     net = avp_fx.transform(Function(lambda _, x: case.function(x)), method="taylor", cov="full")
     result = net(avp_fx.Moments(mean, var))
     torch.testing.assert_close(result.mean, case.function(mean), atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(
-        whole_covariance(result), jacobian_covariance(case.function, mean, var), atol=1e-6, rtol=1e-5
+        whole_covariance(result),
+        jacobian_covariance(case.oracle or case.function, mean, var),
+        atol=1e-6,
+        rtol=1e-5,
     )
 
 
 @each_case
 def test_moments_of_correlated_input_agree_with_sampling(case, reached):
-    def function(x):
-        return case.function(0.7 * x + 0.3 * x.roll(1, -1))
+    def function(x, operator=case.oracle or case.function):
+        return operator(0.7 * x + 0.3 * x.roll(1, -1))
 
     mean, var = input_for(case)
-    net = avp_fx.transform(Function(lambda _, x: function(x)))
+    net = avp_fx.transform(Function(lambda _, x: function(x, case.function)))
     result = net(avp_fx.Moments(mean, var))
     assert set(case.covers.split()) <= reached
-    if net.plan.exact and case.smooth:
+    if net.plan.exact:
         torch.testing.assert_close(result.mean, function(mean), atol=1e-6, rtol=1e-6)
         torch.testing.assert_close(
             result.var.flatten(), jacobian_covariance(function, mean, var).diag(), atol=1e-6, rtol=1e-5
