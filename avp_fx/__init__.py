@@ -3,10 +3,15 @@
 from importlib import import_module
 from types import ModuleType
 
-from avp_fx.adding import add_batchnorm_noise, add_dropout
-from avp_fx.backend import moments
-from avp_fx.checking import Report, check
-from avp_fx.errors import (
+from avp_fx.api.added_dropout import add_batchnorm_noise, add_dropout
+from avp_fx.api.backend import moments
+from avp_fx.api.calibrating import calibrate
+from avp_fx.api.checking import Report, check
+from avp_fx.api.custom_rules import register_rule
+from avp_fx.api.predicting import predict
+from avp_fx.api.sampling import monte_carlo
+from avp_fx.api.transformed import Transformed, transform
+from avp_fx.core.errors import (
     AvpError,
     CaptureError,
     DroppedCorrelationWarning,
@@ -16,14 +21,9 @@ from avp_fx.errors import (
     UnsupportedOpError,
     UntrackedAxisError,
 )
-from avp_fx.fitting import calibrate
-from avp_fx.loading import predict
-from avp_fx.passes.explain import Plan
-from avp_fx.pipeline import Transformed, transform
-from avp_fx.result import Moments
-from avp_fx.rules.custom import register_rule
-from avp_fx.sampling import monte_carlo
-from avp_fx.views import stochastic
+from avp_fx.results.plan import Plan
+from avp_fx.results.result import Moments
+from avp_fx.runtime.noisy_view import stochastic
 
 __all__ = [
     "AvpError",

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from avp_fx.checking import Report
-from avp_fx.errors import OptionError
-from avp_fx.result import Moments
+from avp_fx.api.checking import Report
+from avp_fx.core.errors import OptionError
+from avp_fx.results.result import Moments
 
 _MOST_POINTS = 5000
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx import private
-from avp_fx.private import pytree
+from avp_fx.core import private
+from avp_fx.core.private import pytree
 from avp_fx.rules.attention import ATTENTION
-from avp_fx.rules.noise import GAUSSIAN, NOISE, UNIFORM
+from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, UNIFORM
 from avp_fx.rules.recurrent import RECURRENT
 
 aten = torch.ops.aten
@@ -69,6 +69,11 @@ def value_users(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if reads_values(user) and not user.meta.get("shape only")]
 
 
+def only_user(node: fx.Node) -> fx.Node | None:
+    users = value_users(node)
+    return users[0] if len(users) == 1 and random_operands(users[0]).count(node) == 1 else None
+
+
 def random_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Those whose value matters. Others may linger, because something reads their shape."""
     return [node for node in graph.nodes if is_random(node) and not node.meta.get("shape only")]
@@ -76,12 +81,18 @@ def random_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by name, with the defaults filled in."""
-    formal = private.schema(node.target).arguments  # type: ignore[arg-type]
-    named = {argument.name: argument.default_value for argument in formal}
-    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+    named: Any = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
+    return named.kwargs
 
 
-class Opened:
+def drop_rate(node: fx.Node) -> float | None:
+    """Of a mask whose rate is a plain number."""
+    keep: Any = node.args[1] if node.target == DROP else None
+    is_number = keep is not None and keep.target == aten.full.default and isinstance(keep.args[1], float)
+    return round(1 - keep.args[1], 12) if is_number else None
+
+
+class TracedThrough:
     """A function whose composite operators are to be traced through."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -95,11 +106,11 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
     """Traces `function` into the graph just before `origin`, and returns its result as nodes.
 
     Returns `NotImplemented`, and adds nothing, if the function does. Composite operators stay
-    whole, unless the function is `Opened`.
+    whole, unless the function is `TracedThrough`.
     """
     leaves, spec = pytree.tree_flatten((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
-    declined, whole = [], not isinstance(function, Opened)
+    declined, whole = [], not isinstance(function, TracedThrough)
 
     def on_values(*values: Any) -> Any:
         known = dict(zip(inputs, values, strict=False))

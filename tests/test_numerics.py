@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import avp_fx
-from avp_fx import private
+from avp_fx.core import private
 from tests.oracles import Function, mlp, trained
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from sympy import Abs, Max, Min, Piecewise, sign
 from torch import Tensor
 
-from avp_fx.rules import gaussian
-from avp_fx.rules.gaussian import Matched
+from avp_fx.core import gaussian
+from avp_fx.core.gaussian import Matched
 from avp_fx.rules.pointwise import Formula, X, from_formula, from_function, matched
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import Random, Refusal, Step

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Map
+from avp_fx.core.layout import Map
 from avp_fx.rules.movement import without
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import Random, Refusal, Step, aligned, lead, lifted, linear, randoms, require_fixed

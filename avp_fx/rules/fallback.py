@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Linearization
-from avp_fx.private import pytree
+from avp_fx.core.private import pytree
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.step import Random, Reads, Step, lead
 
 

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.covariance.layout import batched
-from avp_fx.covariance.linearization import Map
+from avp_fx.core.layout import Map, batched
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import (
     Random,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Linearization
-from avp_fx.covariance.numerics import widened
+from avp_fx.core.numerics import widened
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.registry import rule
 from avp_fx.rules.step import Random, Step, aligned, randoms, require_fixed
 

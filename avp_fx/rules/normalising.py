@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Linearization, Map
-from avp_fx.covariance.numerics import TINY
-from avp_fx.rules import gaussian
+from avp_fx.core import gaussian
+from avp_fx.core.layout import Map
+from avp_fx.core.numerics import TINY
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.step import Random, Step, aligned
 
 aten = torch.ops.aten
+_GAP_POINTS = 10
 
 
 @torch.library.custom_op("avp_fx::normalise", mutates_args=())
@@ -173,7 +175,7 @@ def _softmax_moments(x: Random, axis: int, strength: float = 1.0) -> _Softmax:
     lift = strength * ((p * apart).sum(axis, keepdim=True) - p * apart) / rest - p.square() * gap_var
     others = ((1 - p) + 1e-30).log()
     gap = log_p.clamp_min(-60) - others - (lift.clamp_min(0) / 2).log1p()
-    chance, slope, fresh = gaussian.integrated(torch.sigmoid, gap, gap_var, 10, False)
+    chance, slope, fresh = gaussian.integrated(torch.sigmoid, gap, gap_var, _GAP_POINTS, False)
     possible = log_p > -60
     total = (chance * possible).sum(axis, keepdim=True)
     mean = chance * possible / total
@@ -193,7 +195,7 @@ def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
             moments.mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), moments.fresh
         )
 
-    return Step("nonlinear", [aligned(x, [axis])], linearize)
+    return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 
 
 def _logsumexp_moments(x: Random, axis: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -212,7 +214,7 @@ def _log_softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
         total, weights, fresh = _logsumexp_moments(x, axis)
         return Linearization(x.mean - total, *_centring(weights, axis), fresh.expand_as(weights))
 
-    return Step("nonlinear", [aligned(x, [axis])], linearize)
+    return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 
 
 @decomposition(aten.logsumexp.default)
@@ -238,4 +240,4 @@ def _logsumexp(x: Random, dim: Sequence[int], keepdim: bool) -> Step:
             fresh,
         )
 
-    return Step("nonlinear", [aligned(x, [axis])], linearize)
+    return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)

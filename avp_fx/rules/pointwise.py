@@ -1,6 +1,7 @@
 """Turns a formula for a function of one number into a rule."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -9,11 +10,11 @@ import sympy
 import torch
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Linearization
-from avp_fx.errors import OptionError
-from avp_fx.rules import gaussian
+from avp_fx.core import gaussian
+from avp_fx.core.errors import OptionError
+from avp_fx.core.gaussian import Matched
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, broadcaster
-from avp_fx.rules.gaussian import Matched
 from avp_fx.rules.registry import Rule, rule
 from avp_fx.rules.step import Random, Refusal, Step, aligned, randoms
 
@@ -49,7 +50,8 @@ def from_function(function: Callable[..., Tensor], smooth: bool = True, one_sign
 
     def step(x: Random, *args: Any, **kwargs: Any) -> Step:
         match = by_quadrature(lambda t: function(t, *args, **kwargs), smooth, one_signed)
-        return matched(x, match, *args, *kwargs.values())
+        points = SMOOTH_POINTS if smooth else ROUGH_POINTS
+        return replace(matched(x, match, *args, *kwargs.values()), grid_points=points)
 
     return step
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.covariance.layout import batched
-from avp_fx.covariance.linearization import Linearization, Map
-from avp_fx.covariance.numerics import root
+from avp_fx.core.layout import Map, batched
+from avp_fx.core.numerics import root
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.resampling import per_axis
@@ -83,7 +83,7 @@ def _bilinear(a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], **facts:
         return linear([b], reads[1:], lambda t: product(a, t), lambda v: product(a * a, v), **facts)
 
     def linearize() -> Linearization:
-        mean, shift = product(a.mean, b.mean), a.expected(product, b, sceptical=True)
+        mean, shift = product(a.mean, b.mean), a.expected(product, b, mostly_cancels=True)
         return Linearization(
             mean if shift is None else mean + shift,
             lambda da, db: product(da, b.mean) + product(a.mean, db),

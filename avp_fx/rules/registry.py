@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from avp_fx.private import CustomOpDef, OpOverload, OpOverloadPacket, overloads
+from avp_fx.core.private import CustomOpDef, OpOverload, OpOverloadPacket, overloads
 from avp_fx.rules.step import Step
 
 Rule = Callable[..., Step]

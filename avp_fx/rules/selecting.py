@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.covariance.linearization import Linearization
-from avp_fx.covariance.numerics import TINY, root
-from avp_fx.rules import gaussian
+from avp_fx.core import gaussian
+from avp_fx.core.numerics import TINY, root
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.activations import step
 from avp_fx.rules.affine import broadcast_shape, reduced_axes
 from avp_fx.rules.movement import without

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from avp_fx.covariance.belief import Belief
-from avp_fx.covariance.linearization import Linearization, Map
-from avp_fx.covariance.sketch import Pooling
+from avp_fx.core.layout import Map
+from avp_fx.estimators.belief import Belief
+from avp_fx.estimators.linearization import Linearization
 
 
 class Refusal(Exception):
@@ -28,7 +28,6 @@ class Random:
     belief: Belief | None = None
     related: bool = False
     """Whether entries that the step combines, of this operand or of two, may be correlated."""
-    pooling: Pooling = field(default_factory=Pooling)
     first_order: bool = False
     """Under `method="taylor"`, rules see no variance, and so reduce to their Jacobians."""
 
@@ -59,21 +58,17 @@ class Random:
 
     def covariance(self, other: "Random") -> Tensor | None:
         """With another operand, entry by entry. None if they are independent."""
-        return (
-            self.known.covariance(other.known, self.pooling)
-            if self.related and not self.first_order
-            else None
-        )
+        return self.known.covariance(other.known) if self.related and not self.first_order else None
 
     def mapped_var(self, push: Map, spread: Map) -> Tensor:
         """The variance of a linear function of the operand."""
-        return self.known.mapped_var(push, spread, self.pooling) if self.related else spread(self.var)
+        return self.known.mapped_var(push, spread) if self.related else spread(self.var)
 
-    def expected(self, bilinear: Map, other: "Random", sceptical: bool = False) -> Tensor | None:
+    def expected(self, bilinear: Map, other: "Random", mostly_cancels: bool = False) -> Tensor | None:
         """The mean of a bilinear function of the two operands' deviations. None if it is zero."""
         if self.first_order or not self.related:
             return None
-        return self.known.expected(bilinear, other.known, sceptical)
+        return self.known.expected(bilinear, other.known, mostly_cancels)
 
 
 @dataclass(frozen=True)
@@ -106,6 +101,8 @@ class Step:
     positions: tuple[int, ...] = ()
     """The output axes that the operator treats as space or time."""
     has_matrix: bool = False
+    grid_points: int = 0
+    """How often `linearize` evaluates each entry, if it integrates on a grid. For the cost model."""
     note: str = ""
 
 

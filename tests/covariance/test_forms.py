@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
-from avp_fx.covariance.subspace import gram_schmidt
+from avp_fx.estimators.subspace import gram_schmidt
 from tests.oracles import Function, assert_close_on_average, mlp, score, tiled
 
 

@@ -1,0 +1,124 @@
+"""`transform`: a model in, and out a module that returns its moments."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from avp_fx.core.cloning import snapshot
+from avp_fx.core.errors import AvpError
+from avp_fx.core.options import Cov, Method, Options
+from avp_fx.passes.capture.export import Captured
+from avp_fx.passes.capture.modes import Modes
+from avp_fx.results.calibration import Calibration, restored
+from avp_fx.results.plan import Plan
+from avp_fx.runtime.capturing_module import Specializing, as_call
+from avp_fx.runtime.propagator import Propagator
+
+
+class Transformed(Specializing):
+    """Takes the model's arguments, and returns its output with a `Moments` for each floating-point tensor."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        compile: bool | None = None,
+        select: Callable[[Any], Any] | None = None,
+        rates: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__(model, compile, select, rates)
+        self.options = options
+        self.calibration: Calibration | None = None
+        self.register_load_state_dict_pre_hook(_expect_calibration)
+        self.register_load_state_dict_post_hook(_follow_weights)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        return output if self.calibration is None else self.calibration.forward(output)
+
+    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Propagator:
+        program = Propagator(captured, modes, self.options, compiles, frozen=self.snapshot is not None)
+        self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()
+        return program
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest call."""
+        if self.cache.latest is None:
+            raise AvpError(
+                "There is no plan before the first call. Call the module, or give transform example_inputs."
+            )
+        return self.cache.latest.plan
+
+    def attribute(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Each noise site's share of the output's variance: what it causes alone, over the sum for all."""
+        call = as_call(args, kwargs)
+        self.prepared(call)
+        return self.cache.latest.attribute(call.tensors)
+
+    def freeze(self) -> "Transformed":
+        """Answers from now on for a copy of the model as it is, and caches all that derives from its weights.
+
+        `load_state_dict` and `to` on this module take a new copy. Returns the module itself.
+        """
+        self.use(snapshot(self.model))
+        return self
+
+    def unfreeze(self) -> "Transformed":
+        """Follows the model's weights again."""
+        self.use(None)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transformed":
+        super()._apply(fn, recurse)
+        _follow_weights(self)
+        return self
+
+
+def _expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    # A calibration belongs to the weights that it was saved with.
+    net.calibration = restored(state, prefix, next((x.device for x in net.model.parameters()), None))
+
+
+def _follow_weights(net: Transformed, *_: Any) -> None:
+    if net.snapshot is not None:
+        net.freeze()
+
+
+def transform(
+    model: nn.Module,
+    *,
+    cov: Cov = "auto",
+    rank: int | None = None,
+    method: Method = "moments",
+    compile: bool | None = None,
+    example_inputs: Any = None,
+    select: Callable[[Any], Any] | None = None,
+    rates: Mapping[str, float] | None = None,
+) -> Transformed:
+    """A module that returns the mean and variance of Monte-Carlo dropout on `model`, without sampling.
+
+    Args:
+        model: In train or eval mode. It is not changed, and its weights are shared.
+        cov: The form of the covariance. "auto" takes, for each node, the cheapest that keeps the
+            correlations that matter; "lowrank" does so without any dense block; "full" is dense;
+            "diag" drops all correlations.
+        rank: The number of sketch columns, which trades time for accuracy. None picks it from the graph.
+        method: "moments" matches Gaussian moments at each nonlinearity; "taylor" is first-order.
+        compile: Whether to run through Inductor. None does so on CUDA, and not on a CPU.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to capture
+            with now, and not at the first call.
+        select: A function of the model's output. The result is that function's moments.
+        rates: Drop rates that override the model's, by patterns of module names. 0 turns a site off.
+    """
+    net = Transformed(model, Options(cov, rank, method), compile, select, rates)
+    if isinstance(example_inputs, Mapping):
+        net.prepared(as_call((), dict(example_inputs)))
+    elif example_inputs is not None:
+        net.prepared(
+            as_call(
+                tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+            )
+        )
+    return net

@@ -1,0 +1,66 @@
+"""Copies of a module tree that share its tensors, so that the user's model is never touched."""
+
+import copy
+from collections.abc import Container
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.core import private
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    inner = private.uncompiled(module)
+    if isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner = inner.module
+    return module if inner is module else unwrapped(inner)
+
+
+def cloned(model: nn.Module, training: Container[type] = ()) -> tuple[nn.Module, dict[nn.Module, nn.Module]]:
+    """A clone in eval mode, but for the modules of the `training` classes; and each clone's original."""
+    clones: dict[nn.Module, nn.Module] = {}
+
+    def clone(module: nn.Module) -> nn.Module:
+        module = unwrapped(module)
+        if module not in clones:
+            clones[module] = copied = private.shallow_clone(module)
+            vars(copied)["training"] = type(module) in training
+            children = private.tables(copied)[2]
+            children.update({name: clone(child) for name, child in children.items() if child is not None})
+        return clones[module]
+
+    root = clone(model)
+    for copied in clones.values():
+        attributes = vars(copied)
+        for name, value in attributes.items():
+            if (
+                isinstance(value, MethodType)
+                and isinstance(value.__self__, nn.Module)
+                and value.__self__ in clones
+            ):
+                attributes[name] = MethodType(value.__func__, clones[value.__self__])
+        # A Hugging Face decoder would otherwise return its cache, which is no result.
+        if getattr(attributes.get("config"), "use_cache", False) is True:
+            attributes["config"] = copy.copy(attributes["config"])
+            attributes["config"].use_cache = False
+    return root, {copied: original for original, copied in clones.items()}
+
+
+def snapshot(model: nn.Module) -> nn.Module:
+    """A clone with tensors of its own, which need no gradient."""
+    clone, originals = cloned(model)
+    copies: dict[int, Tensor] = {}
+    for module in originals:
+        for table in (*private.tables(module)[:2], vars(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    if id(tensor) not in copies:
+                        with torch.inference_mode(False):
+                            copied = tensor.detach().clone()
+                        copies[id(tensor)] = (
+                            nn.Parameter(copied, False) if isinstance(tensor, nn.Parameter) else copied
+                        )
+                    table[name] = copies[id(tensor)]
+    return clone

@@ -1,0 +1,194 @@
+"""Moments of f(x) for a Gaussian x.
+
+Each function returns the mean E f(x), the slope E f′(x), and the fresh variance Var f(x) − slope²·v
+that the slope leaves unexplained. At v = 0 these are f(μ), f′(μ) and 0.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.numerics import TINY, root
+
+Matched = tuple[Tensor, Tensor, Tensor]
+Polynomial = Sequence[float]
+"""Coefficients, constant term first."""
+
+
+def standardised(offset: Tensor, std: Tensor) -> Tensor:
+    """offset / std, cut off where the tail is below the precision, which keeps denormals and NaN out."""
+    limit = 12.0 if offset.dtype == torch.float64 else 6.0
+    return (offset / std).clamp(-limit, limit)
+
+
+def density(z: Tensor) -> Tensor:
+    return (z * z * -0.5).exp() * (2 * math.pi) ** -0.5
+
+
+def cumulative(z: Tensor) -> Tensor:
+    """Four times as fast as `upper_tail`, but it rounds the far tail to zero."""
+    return 0.5 + 0.5 * torch.erf(z * 0.5**0.5)
+
+
+def upper_tail(z: Tensor) -> Tensor:
+    return 0.5 * torch.erfc(z * 0.5**0.5)
+
+
+def rectified(mean: Tensor, var: Tensor) -> Matched:
+    """max(x, 0). What cancels in the fresh variance is small beside slope²·v wherever it does."""
+    std = root(var)
+    z = standardised(mean, std)
+    slope = cumulative(z)
+    expected = torch.addcmul(density(z), z, slope)
+    fresh = torch.addcmul(torch.addcmul(slope, slope, slope, value=-1), expected, z - expected)
+    return torch.maximum(std * expected.clamp_min(0), mean), slope, var * fresh.clamp_min(0)
+
+
+def hinged(mean: Tensor, var: Tensor, left: Any, right: Any) -> Matched:
+    """Slope `left` below zero and `right` above."""
+    hinge, slope, fresh = rectified(mean, var)
+    if isinstance(left, float | int) and (left, right) == (0, 1):
+        return hinge, slope, fresh
+    bend = right - left
+    return left * mean + bend * hinge, left + bend * slope, bend * bend * fresh
+
+
+def piecewise(mean: Tensor, var: Tensor, knots: Sequence[float], pieces: Sequence[Polynomial]) -> Matched:
+    """A polynomial on each interval between the knots, in closed form."""
+    std = root(var)
+    expansions = [_shifted(piece, mean) for piece in pieces]
+    value, slope = expansions[0][:2]
+    for knot, expansion in zip(knots, expansions[1:], strict=True):
+        value, slope = (
+            torch.where(mean > knot, new, old) for new, old in zip(expansion, (value, slope), strict=False)
+        )
+    # Integrate what the tangent at the mean leaves over: it is small wherever the mass is.
+    edges = [standardised(knot - mean, std) for knot in knots]
+    first = moment = second = torch.zeros_like(mean)
+    for (low, high), expansion in zip(pairwise([None, *edges, None]), expansions, strict=True):
+        residual = [expansion[0] - value, expansion[1] - slope, *expansion[2:]]
+        terms = [coefficient * std**power for power, coefficient in enumerate(residual)]
+        mass = _partial_moments(low, high, 2 * len(terms) - 1, mean)
+        first = first + sum(term * mass[i] for i, term in enumerate(terms))
+        moment = moment + sum(term * mass[i + 1] for i, term in enumerate(terms))
+        second = second + sum(a * b * mass[i + j] for i, a in enumerate(terms) for j, b in enumerate(terms))
+    fresh = (second - first.square() - moment.square()).clamp_min(0)
+    return value + first, slope + moment / std, fresh
+
+
+def _shifted(piece: Polynomial, at: Tensor) -> list[Tensor]:
+    """The coefficients of the same polynomial in x − at; at least two."""
+    shifted = []
+    for order in range(max(2, len(piece))):
+        terms = (
+            c * math.comb(power, order) * at ** (power - order)
+            for power, c in enumerate(piece)
+            if c and power >= order
+        )
+        shifted.append(sum(terms, torch.zeros_like(at)))
+    return shifted
+
+
+def _partial_moments(low: Tensor | None, high: Tensor | None, count: int, like: Tensor) -> list[Tensor]:
+    """∫ zᵏ φ(z) dz from `low` to `high`, for k below `count`. None is an infinite edge."""
+    zero = torch.zeros_like(like)
+
+    def beyond(edge: Tensor | None, sign: int) -> tuple[Tensor, list[Tensor]]:
+        """The signed mass past a finite edge, away from zero, and zᵏ φ there. Nothing past the cut-off."""
+        if edge is None:
+            return zero, [zero] * count
+        inside = edge.abs() < standardised(zero + math.inf, zero + 1)
+        tail = upper_tail(edge.abs()) * inside
+        return torch.where(edge >= 0, tail, -tail) * sign, [
+            edge**k * density(edge) * inside for k in range(count)
+        ]
+
+    (from_low, at_low), (from_high, at_high) = beyond(low, 1), beyond(high, -1)
+    holds_mean = (zero == 0 if low is None else low < 0) & (zero == 0 if high is None else high >= 0)
+    moments = [holds_mean + (from_low + from_high), at_low[0] - at_high[0]]
+    for k in range(2, count):
+        moments.append((k - 1) * moments[k - 2] + at_low[k - 1] - at_high[k - 1])
+    return moments
+
+
+def exponential(mean: Tensor, var: Tensor) -> Matched:
+    expected = (mean + var / 2).exp()
+    return expected, expected, expected.square() * (var.expm1() - var).clamp_min(0)
+
+
+def gelu(mean: Tensor, var: Tensor) -> Matched:
+    """x Φ(x). The fresh variance is Σₖ vᵏ (E f⁽ᵏ⁾)² / k!, whose terms have closed forms."""
+    inverse = (1 + var).rsqrt()
+    z = (mean * inverse).clamp(-12, 12)
+    cdf, pdf, square, narrow = cumulative(z), density(z), z * z, inverse * inverse
+    share = var * narrow
+    second = 1 - narrow * (square - 1)
+    third = z * (1 - narrow * (square - 3))
+    fourth = (square - 1) - narrow * (square * (square - 6) + 3)
+    series = second.square() / 2 + share * (third.square() / 6 + share * fourth.square() / 24)
+    # The terms left out matter only as f nears a ReLU, where they come to about a twentieth.
+    fresh = var * share * pdf.square() * series * (1 + 0.06 * share**3)
+    return mean * cdf + var * inverse * pdf, cdf + z * narrow * pdf, fresh
+
+
+def stepped(mean: Tensor, var: Tensor) -> Matched:
+    """1 where x > 0, and 0 elsewhere."""
+    std = root(var)
+    z = standardised(mean, std)
+    pdf, tail = density(z), upper_tail(z.abs())
+    varies = var > TINY
+    chance = torch.where(mean > 0, 1 - tail, tail * varies)
+    return chance, pdf / std * varies, (tail * (1 - tail) - pdf.square()).clamp_min(0) * varies
+
+
+def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    value, pull = torch.func.vjp(function, at)[:2]
+    return pull(torch.ones_like(value))[0]
+
+
+def _grid(points: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Evenly spaced nodes and weights of a standard normal, on a new leading axis."""
+    reach = 4.0 + 0.25 * math.log2(points / 8)
+    nodes = [reach * (2 * index / (points - 1) - 1) for index in range(points)]
+    heights = [math.exp(-node * node / 2) for node in nodes]
+    total = sum(heights)
+    scale = math.sqrt(total / sum(height * node * node for height, node in zip(heights, nodes, strict=True)))
+    z, weights = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]]).reshape(
+        2, -1, *[1] * like.ndim
+    )
+    return z, weights
+
+
+def expectation(function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int) -> Tensor:
+    """E f(x) alone, a node at a time, so that it suits the largest outputs."""
+    std = root(var)
+    terms = (weight * function(mean + std * z) for z, weight in zip(*_grid(points, mean), strict=True))
+    return sum(terms, torch.zeros_like(mean))
+
+
+def integrated(
+    function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int, one_signed: bool
+) -> Matched:
+    """Any pointwise function, on an even grid, which copes with kinks better than Gauss–Hermite does.
+
+    A function with a pole or an edge at zero (`one_signed`) sees x as log-normal, which stays on its side.
+    """
+    z, weights = _grid(points, mean)
+    std, centre = root(var), function(mean)
+    if one_signed:
+        width = root((var / (mean.square() + TINY)).log1p())
+        offsets = mean * (width * z - width.square() / 2).expm1()
+    else:
+        offsets = std * z
+    change = (function(mean + offsets) - centre).nan_to_num(0.0, 0.0, 0.0)
+    shift, power = (weights * change).sum(0), (weights * change.square()).sum(0)
+    regression = (weights * change * offsets).sum(0) / (var + TINY)
+    # Differences are rounding error when the noise is this small; the derivative is then exact.
+    resolution = 1000 * torch.finfo(mean.dtype).eps
+    resolved = (std > resolution * mean.abs() + 1e-12) & (power > (resolution * centre).square())
+    fresh = (power - shift.square() - regression.square() * var).clamp_min(0)
+    return centre + shift, torch.where(resolved, regression, derivative(function, mean)), fresh * resolved

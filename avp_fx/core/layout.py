@@ -1,0 +1,51 @@
+"""Keeps tensors in one order in memory. Arithmetic that mixes two orders is several times slower."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from avp_fx.core.private import hint
+
+Map = Callable[..., Tensor]
+
+
+def stored_axes(tensor: Tensor) -> list[int]:
+    """Those that take up memory, counted from the right."""
+    return [a for a in range(-tensor.ndim, 0) if hint(tensor.shape[a]) != 1 and hint(tensor.stride(a)) != 0]
+
+
+def memory_order(like: Tensor, ndim: int) -> list[int] | None:
+    """The axes of an `ndim`-tensor as `like` stores them, outermost first. None if the last is innermost."""
+    axes = stored_axes(like)
+    by_stride = sorted(axes, key=lambda axis: -hint(like.stride(axis)))
+    if by_stride[-1:] == axes[-1:]:
+        return None
+    moved = dict(zip(axes, by_stride, strict=True))
+    return [moved.get(axis, axis) + ndim for axis in range(-ndim, 0)]
+
+
+def restored(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Undoes `permute(order)`."""
+    return tensor.permute([order.index(axis) for axis in range(len(order))])
+
+
+def stored_like(tensor: Tensor, like: Tensor) -> Tensor:
+    order = memory_order(like, tensor.ndim)
+    return tensor if order is None else restored(tensor.permute(order).contiguous(), order)
+
+
+def batched(function: Map, ndim: int) -> Map:
+    """Extends a function of (batch, *`ndim` axes) to any number of leading axes."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        split, order = tensor.ndim - ndim, memory_order(tensor, tensor.ndim)
+        if order is None or sorted(order[split:]) != list(range(split, tensor.ndim)):
+            flat = tensor.flatten(0, split - 1)
+        else:
+            # Otherwise a batch of one gets a stride that hides its channels-last layout from the kernels.
+            flat = tensor.permute(*range(split), *order[split:]).flatten(0, split - 1)
+            flat = restored(flat, [0, *(axis - split + 1 for axis in order[split:])])
+        result = function(flat)
+        return result.reshape(*tensor.shape[:split], *result.shape[1:])
+
+    return apply

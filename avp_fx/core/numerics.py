@@ -1,0 +1,56 @@
+"""Arithmetic on variances that stays finite, with finite gradients, at zero."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TINY = 1e-30
+
+
+def root(var: Tensor) -> Tensor:
+    return (var + TINY).sqrt()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision can hold neither a small variance nor a large one."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """A sum in which None is zero."""
+    return first if second is None else second if first is None else first + second
+
+
+def with_columns(stack: Tensor, count: int) -> Tensor:
+    """Padded with zeros along its first axis, or cut."""
+    missing = count - stack.shape[0]
+    if isinstance(missing, int) and missing == 0:
+        return stack
+    return F.pad(stack, [0, 0] * (stack.ndim - 1) + [0, missing])
+
+
+def diagonal_of(matrix: Tensor) -> Tensor:
+    """As a slice, since Inductor warns about its own lowering of `diagonal`."""
+    return matrix.flatten(-2)[..., :: matrix.shape[-1] + 1]
+
+
+def cholesky(gram: Tensor) -> Tensor:
+    """Columns (K, ..., K) whose outer products sum to `gram` (..., K, K), which may be singular.
+
+    Spelled out because `torch.linalg.cholesky` rejects singular matrices and has no ONNX form.
+    """
+    floor = diagonal_of(gram) * (8 * torch.finfo(gram.dtype).eps)
+    columns = []
+    for k in range(gram.shape[-1]):
+        column = gram[..., k] / root(gram[..., k, k, None].clamp_min(0) + floor[..., k, None])
+        columns.append(column)
+        gram = gram - column[..., :, None] * column[..., None, :]
+    return torch.stack(columns)
+
+
+def gram(sensitivity: Tensor) -> Tensor:
+    """J Jᵀ (cases, *rows, K, K) from J (K, cases, *rows, variables)."""
+    jacobian = sensitivity.movedim(0, -2)
+    if jacobian.shape[-2] <= 2:  # too thin for a matrix product to pay, and this form fuses
+        return (jacobian[..., :, None, :] * jacobian[..., None, :, :]).sum(-1)
+    return jacobian @ jacobian.mT

@@ -1,0 +1,27 @@
+"""Marks arithmetic whose result needs only two or three digits. `narrow.py` acts on the marks."""
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.layout import Map
+
+# Plain operators, since a custom_op takes several times as long to trace.
+for _name in ("avp_fx::coarse", "avp_fx::fine"):
+    torch.library.define(_name, "(Tensor x) -> Tensor")
+    torch.library.impl(_name, "default", Tensor.clone)
+    torch.library.register_fake(_name, lambda x: x.new_empty_strided(x.shape, x.stride()))
+
+COARSE, FINE = torch.ops.avp_fx.coarse.default, torch.ops.avp_fx.fine.default
+
+
+def coarse(x: Tensor) -> Tensor:
+    """What is computed from the result may be rounded, up to the next `fine`."""
+    return COARSE(x)
+
+
+def fine(x: Tensor) -> Tensor:
+    return FINE(x)
+
+
+def coarsely(function: Map, *tensors: Tensor) -> Tensor:
+    return fine(function(*map(coarse, tensors)))

@@ -1,0 +1,302 @@
+"""Every private or experimental PyTorch name that avp_fx relies on: the one file to check on an upgrade."""
+
+import contextlib
+import ctypes
+import json
+import operator
+import os
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch._C import _select_conv_backend
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._guards import detect_fake_mode
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "CustomOpDef",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "dynamo_config",
+    "enable_python_dispatcher",
+    "error_on_graph_break",
+    "maybe_mark_dynamic",
+    "outside_tracing",
+    "pytree",
+]
+
+_PACKAGE = Path(__file__).parents[1]
+# Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
+LIBRARIES = (
+    *(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes")),
+    contextlib.__file__,
+    "<eval_with_key>",
+)
+BatchNorm = nn.modules.batchnorm._BatchNorm
+ConvNd = nn.modules.conv._ConvNd
+DropoutNd = nn.modules.dropout._DropoutNd
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverload]:
+    """The overloads of an operator that write to none of their arguments."""
+    if isinstance(op, CustomOpDef):
+        return [op._opoverload]
+    if isinstance(op, OpOverload):
+        return [op]
+    every = [getattr(op, name) for name in op.overloads()]
+    return [
+        one for one in every if not one._schema.is_mutable and "Tensor" in str(one._schema.arguments[0].type)
+    ]
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines the operator in terms of others."""
+    return op._can_decompose()
+
+
+@cache
+def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """PyTorch's own reductions of its operators to the core set."""
+    return _core_aten_decompositions_post_autograd()
+
+
+def fake_mode(values: Any) -> Any:
+    return detect_fake_mode(pytree.tree_leaves(values))
+
+
+@contextlib.contextmanager
+def uncached_fake_mode(like: Tensor) -> Iterator[None]:
+    """For a caller with a cache of its own: filling this one builds each symbolic result twice."""
+    with fake_mode(like) as mode, patch.object(mode, "cache_enabled", False):
+        yield
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **settings: Any) -> fx.GraphModule:
+    """The graph of `function` on `values`, fakes of the same capture as `like`, in their symbolic shapes."""
+    with fake_mode(like):
+        return make_fx(function, **settings)(*values)
+
+
+def graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """One that writes its Python code only if it is run."""
+    return _LazyGraphModule(root, graph)
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
+def resume_guards(values: Sequence[Any]) -> None:
+    """Export stops recording assumptions about shapes when it returns; the later passes make some too."""
+    fake_mode(values).shape_env.frozen = False
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def fake_twin(tensor: Any) -> Tensor:
+    """Another fake tensor with the same layout and notes, at none of the cost of an operator."""
+    with in_kernel_invocation_manager(tensor.fake_mode):
+        twin = FakeTensor(tensor.fake_mode, tensor, tensor.fake_device)
+    vars(twin).update({name: note for name, note in vars(tensor).items() if name == "avp_layout"})
+    return twin
+
+
+def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test of whether new inputs meet all that was assumed so far about the fake `examples`."""
+    shapes = fake_mode(examples).shape_env
+    code = shapes.produce_guards_expression(examples, ignore_static=False) or "True"
+
+    def holds(inputs: Sequence[Tensor]) -> bool:
+        blanks = [torch.empty(x.shape, device="meta") for x in inputs]
+        return bool(shapes.evaluate_guards_expression(code, blanks))
+
+    return holds
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint(size: Any) -> int:
+    """A size's value in the example input, with no assumption recorded. A data-dependent size counts as 1."""
+    return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
+
+
+def hint_of(size: sympy.Expr, like: Tensor) -> int:
+    shapes = fake_mode(like).shape_env
+    with shapes.suppress_guards():
+        return int(shapes.evaluate_expr(size))
+
+
+def fixed_at_hint(size: sympy.Expr, like: Tensor) -> sympy.Integer:
+    """Records the assumption that the size stays what it is in the example input."""
+    return sympy.Integer(fake_mode(like).shape_env.evaluate_expr(size))
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)
+
+
+def evaluate(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """A symbolic size, from the (possibly symbolic) integers that its symbols stand for."""
+    return int(size) if size.is_number else sympy_interp(_Arithmetic, dict(symbols), size)
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children: the live dictionaries, not copies."""
+    return module._parameters, module._buffers, module._modules
+
+
+def hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def shallow_clone(module: nn.Module) -> nn.Module:
+    """A module with its own attributes and tables, and the same tensors and children.
+
+    `copy.copy` fails on parametrised modules, and `copy.deepcopy` on old-style `weight_norm`.
+    """
+    clone = object.__new__(type(module))
+    vars(clone).update(
+        {k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()}
+    )
+    vars(clone).pop("_compiled_call_impl", None)
+    return clone
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod") if isinstance(module, torch._dynamo.OptimizedModule) else module  # noqa: B009
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wrapper_tensor(cls: type, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+def has_autograd(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
+
+
+def any_batch_size() -> Any:
+    """While shapes are traced, the choice of a convolution's kernel would otherwise guard on batch < 16."""
+
+    def select(input: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes = input.fake_mode.shape_env if isinstance(input, FakeTensor) else None
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            return _select_conv_backend(input, *args, **kwargs)
+
+    return patch.object(torch._C, "_select_conv_backend", select)
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def traced_module(identity: int) -> Any:
+    """The module that Dynamo is tracing, by `id`: torch 2.11 passes no module to a constant function."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
+def graph_break(module: fx.GraphModule) -> str | None:
+    """The stack trace of the break at which Dynamo ended this graph, if it did."""
+    reason: Any = module.compile_subgraph_reason
+    return "".join(traceback.format_list(reason.user_stack)) if reason.graph_break else None
+
+
+def is_wrapped_float(placeholder: fx.Node) -> bool:
+    """Dynamo passes a float that has been seen to change as a tensor."""
+    argument = placeholder.meta["grapharg"]
+    return argument.pass_arg_as_tensor and not argument.is_tensor
+
+
+def is_module_state(placeholder: fx.Node) -> bool:
+    marked = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
+    return marked or isinstance(placeholder.meta["example_value"], nn.Parameter)
+
+
+def with_provenance(module: fx.GraphModule, values: Sequence[Any]) -> Any:
+    """Runs a graph so that a trace of the run keeps each node's source line."""
+    with fx.traceback.preserve_node_meta():
+        return fx.Interpreter(module).run(*values)
+
+
+def whole_stack_traces() -> Any:
+    """Export would keep only the frames of functions named `forward`, and lose the line inside a helper."""
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, frames: _innermost(frames))
+
+
+def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
+    own = (frame for frame in reversed(frames) if not frame.filename.startswith(LIBRARIES))
+    return traceback.StackSummary.from_list(list(islice(own, 1)))
+
+
+def register_container(
+    cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """A pytree whose context starts with its children's names.
+
+    An exported program saves it as a plain dict, so that the file opens where avp_fx is not installed.
+    """
+
+    def with_keys(value: Any) -> Any:
+        children, context = flatten(value)
+        return [
+            (pytree.MappingKey(name), child) for name, child in zip(context[0], children, strict=True)
+        ], context
+
+    pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name="builtins.dict",
+        to_dumpable_context=lambda context: json.dumps(context[0]),
+        from_dumpable_context=json.loads,
+        flatten_with_keys_fn=with_keys,
+    )
+    pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE["builtins.dict"] = dict
+
+
+def share_weights(module: nn.Module, original: nn.Module) -> None:
+    """The very tables, so that a weight assigned to either module is the other's too."""
+    vars(module).update(_parameters=original._parameters, _buffers=original._buffers)

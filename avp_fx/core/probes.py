@@ -1,0 +1,89 @@
+"""Fixed directions along which a covariance is read. They are constants: no generator is touched."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from avp_fx.core.private import outside_tracing
+
+_PRIME = 2**31 - 1
+
+
+def probes(block: Sequence[int], rank: int, salt: int, like: Tensor) -> Tensor:
+    """(rank, block size): each entry has one column to itself, with a sign of ±1.
+
+    The outer products of the columns sum to the identity on the diagonal. Off it they cancel on
+    average, and exactly for near neighbours, which never share a column. An entry's column and
+    sign depend on its indices alone, so a longer sequence extends a shorter one's probes.
+    """
+    sizes = [size for size in block if not (isinstance(size, int) and size == 1)]
+    signed = COLUMNS(sizes, rank, salt, like.device)
+    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None]
+    return (signed.sign() * (signed.abs() == column)).to(like.dtype)
+
+
+def signed_columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
+    """Each entry's column, counted from 1, with its sign."""
+    strides = [0] * len(sizes) + [max(1, round(math.sqrt(rank))), 1]
+    code = colour = _scrambled(torch.full((1,), 7919 * salt + 104729, device=device))
+    for size, stride in zip(sizes, strides[2:], strict=True):
+        index = torch.arange(size, device=device)
+        code = _scrambled(code[..., None] + index)
+        colour = colour[..., None] + stride * index if stride else code
+    return ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(-1)
+
+
+def _scrambled(code: Tensor) -> Tensor:
+    code = (code * 1103515245 + 12345) % _PRIME
+    return (code * code + code // 65536) % _PRIME
+
+
+_remembered = lru_cache(maxsize=1024)(torch.inference_mode(False)(signed_columns))
+
+
+@torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
+def _columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
+    """One node to trace, and worked out once for each sequence length."""
+    compute = _remembered if math.prod(sizes) <= 2**18 else signed_columns
+    return compute(tuple(sizes), rank, salt, device).clone()
+
+
+_columns.register_fake(
+    lambda sizes, _, __, device: torch.empty(math.prod(sizes), dtype=torch.int16, device=device)
+)
+COLUMNS = torch.ops.avp_fx.signed_columns.default
+
+
+def normal_points(count: int, dimensions: int, like: Tensor) -> Tensor:
+    """(count, dimensions) cubature points of a standard normal, in ± pairs of equal weight."""
+    return _constant_points(count, int(dimensions), like.device, like.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _constant_points(count: int, dimensions: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    with outside_tracing(), torch.device("cpu"):
+        return _normal_points(count, dimensions).to(device, dtype)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _normal_points(count: int, dimensions: int) -> Tensor:
+    # Sobol's later dimensions are poorly spread at these counts, and run out: start afresh instead.
+    widths = [min(1024, dimensions - start) for start in range(0, dimensions, 1024)]
+    engines = [SobolEngine(width, scramble=True, seed=seed) for seed, width in enumerate(widths)]
+    shuffle = torch.Generator().manual_seed(0)
+    blocks = [
+        e.draw(count // 2, dtype=torch.float64)[torch.randperm(count // 2, generator=shuffle)]
+        for e in engines
+    ]
+    half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
+    if 3 * dimensions <= count:
+        values, vectors = torch.linalg.eigh(half.T @ half / len(half))
+        half = half @ (vectors / values.sqrt()) @ vectors.T
+    else:
+        half = half / half.square().mean(0).sqrt()
+    return torch.stack([half, -half], 1).flatten(0, 1)

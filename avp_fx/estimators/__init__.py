@@ -1,0 +1,13 @@
+"""The ways to carry or read a covariance. Each is an `Estimator` in a file of its own."""
+
+from avp_fx.estimators.diagonal import Diagonal
+from avp_fx.estimators.exact_columns import ExactColumns
+from avp_fx.estimators.interface import Estimator
+from avp_fx.estimators.mask_cases import MaskCases
+from avp_fx.estimators.quadrature import Quadrature
+from avp_fx.estimators.sketch import Sketch
+from avp_fx.estimators.subspace import Subspace
+from avp_fx.estimators.sweeps import Sweeps
+
+# Each sees what those before it have taken on, and offers to do some of what is left.
+ESTIMATORS: list[type[Estimator]] = [Sweeps, MaskCases, Quadrature, ExactColumns, Subspace, Sketch, Diagonal]

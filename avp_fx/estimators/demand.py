@@ -1,0 +1,103 @@
+"""Works out where correlations must be carried forward, and which sources they come from."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from avp_fx.estimators.graph import NoiseGraph
+
+
+class SourceKey(NamedTuple):
+    node: int
+    is_site: bool
+    """Whether it is a noise site's own variables, and not the variance that the node adds entry by entry."""
+
+
+class Demand:
+    def __init__(
+        self,
+        graph: NoiseGraph,
+        targets: Collection[int],
+        tail: Collection[int],
+        conditioned: Collection[int],
+        matches_moments: bool,
+        diagonal_only: bool,
+    ) -> None:
+        """The arguments are those of `Design`."""
+        self._graph, self._matches_moments = graph, matches_moments
+        nodes = graph.nodes
+        self.separate = {n for n, node in enumerate(nodes) if node.shared or n in conditioned}
+        """The sites whose own variables are a source apart."""
+        self.postponed = {n for n in range(len(nodes)) if n not in targets and self._can_postpone(n)}
+        """The nodes whose added variance joins the next node's, so that a pointwise run makes one source."""
+        self.column_outputs: set[int] = set()
+        """The outputs whose covariance is read off columns."""
+        self.corrected: set[int] = set()
+        """The nodes whose variance is read, and which the diagonal alone would get wrong."""
+        self.needed: set[int] = set()
+        """The nodes whose columns a later step, or an output, needs."""
+        if not diagonal_only:
+            self.column_outputs = {
+                n
+                for n in graph.outputs
+                if n in tail or (n not in targets and n not in graph.diagonal_outputs)
+            }
+            self._find_corrected(targets, tail)
+            self._find_needed(tail)
+        self.carriers = self.needed | self.corrected
+        """The nodes that take their operands' columns."""
+        self.sources = self._sources()
+        self.last = {
+            SourceKey(n, False) for n in graph.outputs if not graph.users[n] and not nodes[n].masks_correlated
+        }
+        """What an output adds last is independent, and a result keeps that without columns."""
+        self.wanted = {
+            key: count
+            for key, count in self.sources.items()
+            if key.node in self.needed and key.node not in tail and key not in self.last
+        }
+        """The sources that some estimator must track, with their numbers of variables."""
+
+    def _can_postpone(self, n: int) -> bool:
+        graph, users = self._graph, self._graph.users[n]
+        if len(users) != 1 or n in graph.outputs or graph.nodes[n].masks_correlated:
+            return False
+        return graph.nodes[users[0]].pointwise and not graph.nodes[users[0]].masks_correlated
+
+    def _reads_variance(self, n: int) -> bool:
+        kind = self._graph.nodes[n].kind
+        return kind == "noise" or (kind == "nonlinear" and self._matches_moments)
+
+    def _find_corrected(self, targets: Collection[int], tail: Collection[int]) -> None:
+        read = {n for n in self._graph.outputs if n not in targets}
+        read |= {
+            n
+            for n, users in enumerate(self._graph.users)
+            if any(self._reads_variance(user) and (user not in tail or n in tail) for user in users)
+        }
+        doubtful: set[int] = set()
+        for n, node in enumerate(self._graph.nodes):
+            if node.breaks_diagonal or any(x in doubtful and x not in read for x in node.operands):
+                doubtful.add(n)
+        self.corrected = doubtful & read
+
+    def _find_needed(self, tail: Collection[int]) -> None:
+        self.needed = set(self.column_outputs)
+        for n, node in reversed(list(enumerate(self._graph.nodes))):
+            asks = node.combines_correlated and node.kind == "nonlinear" and self._matches_moments
+            if asks or node.masks_correlated or n in self.needed or n in self.corrected:
+                # The tail starts afresh from its target's covariance.
+                self.needed.update(x for x in node.operands if n not in tail or x in tail)
+
+    def _sources(self) -> dict[SourceKey, float]:
+        counts: dict[SourceKey, float] = {}
+        earlier = 0.0
+        for n, node in enumerate(self._graph.nodes):
+            adds = self._reads_variance(n) and (bool(node.operands) or n not in self.separate)
+            own = {SourceKey(n, True): node.variables} if n in self.separate else {}
+            if (adds or not self.postponed.isdisjoint(node.operands)) and n not in self.postponed:
+                # Such a mask's product with each earlier column is a variable of its own.
+                products = earlier and earlier * node.variables
+                own[SourceKey(n, False)] = products if node.masks_correlated else node.entries
+            counts |= own
+            earlier += sum(own.values()) if n in self.needed else 0
+        return counts

@@ -1,0 +1,84 @@
+"""Each entry's variance alone. It is exact until a step sums correlated entries, and it always runs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from avp_fx.core.correlation import from_matrix
+from avp_fx.core.precision import coarsely
+from avp_fx.estimators.belief import Belief
+from avp_fx.estimators.heuristics import UNTRACKED_AXIS_ERROR
+from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.run import Estimate, Run
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Estimator):
+    name = "diagonal"
+
+    @classmethod
+    def obstacle(cls, design: Design) -> str:
+        return ""
+
+    @classmethod
+    def offers(cls, design: Design) -> Iterator[Design]:
+        yield design.plus(cls())
+
+    @classmethod
+    def error_without(cls, design: Design) -> float:
+        return math.inf
+
+    def work(self, design: Design) -> float:
+        """With the means, and each rule's own formulas."""
+        cases = design.cases
+        return sum(2 * node.pushes(cases) + node.moments(cases) for node in design.graph.nodes)
+
+    def error(self, design: Design) -> float:
+        nodes = [design.graph.nodes[n] for n in design.graph.outputs if _is_matrix_output(design, n)]
+        return UNTRACKED_AXIS_ERROR * any(len(node.independent) < node.ndim - 1 for node in nodes)
+
+    def is_exact(self, design: Design) -> bool:
+        return not any(node.breaks_diagonal for node in design.graph.nodes)
+
+    def reason(self, design: Design) -> str:
+        if self.is_exact(design):
+            return "no step sums correlated entries"
+        return (
+            'cov="diag" drops all correlations' if design.diagonal_only else "each entry's mean and variance"
+        )
+
+    def form(self, design: Design, n: int) -> tuple[str, str]:
+        if _is_matrix_output(design, n):
+            return "diagonal", "W D Wᵀ is worked out on request"
+        if design.graph.nodes[n].breaks_diagonal and design.diagonal_only:
+            return "diagonal", 'cov="diag" drops its correlations'
+        return "diagonal", "it sums no correlated entries"
+
+    def carry(
+        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
+    ) -> Belief:
+        if operands and operands[0].pending is not None:
+            belief = replace(belief, pending=linear.spread(operands[0].pending))
+        if all(x.diagonal is None for x in operands):
+            return belief
+        variances = [x.zeros() if x.diagonal is None else x.diagonal for x in operands]
+        if run.design.graph.nodes[n].is_product:
+            return replace(belief, diagonal=coarsely(linear.spread, *variances))
+        return replace(belief, diagonal=linear.spread(*variances))
+
+    def read(self, run: Run, n: int) -> Estimate | None:
+        if n in run.design.demand.column_outputs:
+            return None
+        node, belief, correlation = run.design.graph.nodes[n], run.beliefs[n], None
+        if _is_matrix_output(run.design, n):
+            matrix, var = run.linear[n].matrix, run.beliefs[node.operands[0]].var[0]
+            assert matrix is not None and node.matrix_axis is not None
+            correlation = from_matrix(matrix, var, node.ndim + node.matrix_axis, node.independent)
+        return Estimate(belief.mean[0], belief.var[0], correlation)
+
+
+def _is_matrix_output(design: Design, n: int) -> bool:
+    """Whether the node is an output W x of independent x, which no other estimator reads."""
+    own = n in design.graph.diagonal_outputs and n not in (*design.targets, *design.tail)
+    return own and not design.diagonal_only and not design.graph.nodes[n].is_uncorrelated

@@ -1,0 +1,133 @@
+"""The random part of a model as estimators see it: facts about each node, with no operator and no tensor."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from avp_fx.estimators.heuristics import ENTRY_WORK, LAUNCH_WORK
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The axes, counted from the right, along which entries are alike. None of them indexes rows."""
+
+    positions: tuple[int, ...] = ()
+    features: tuple[int, ...] = ()
+    local: bool = False
+    """Whether the positions are the last axes, and wide enough to have neighbourhoods."""
+    distinct: bool = False
+    """Whether the features differ too much for their pool to say a lot about each."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.positions or self.features
+
+
+@dataclass(frozen=True)
+class Node:
+    """A size that depends on the input's shape counts as infinite, so that one plan serves all shapes."""
+
+    kind: Literal["linear", "nonlinear", "noise"]
+    operands: tuple[int, ...]
+    ndim: int
+    independent: tuple[int, ...]
+    """The axes along which its entries are independent."""
+    entries: float
+    """In one row."""
+    variables: float
+    """The same, counting once along the `shared` axes."""
+    shared: tuple[int, ...]
+    """At a noise site: the axes along which its noise is one variable."""
+    drop_rate: float | None
+    """At a mask that has one rate for all its entries."""
+    combines_correlated: bool
+    """Whether entries that it combines, of one operand or of two, may be correlated."""
+    breaks_diagonal: bool
+    """Whether variances alone give a wrong variance here."""
+    masks_correlated: bool
+    """Whether one variable of its noise multiplies entries that are correlated."""
+    pointwise: bool
+    bilinear: bool
+    matrix_axis: int | None
+    """Where it is a product with one fixed matrix: the axis of that product, from the right."""
+    is_product: bool
+    pooling: Pooling
+    size: float
+    """The entries of one row in the captured example, which costs are counted on."""
+    push_work: float
+    pull_work: float
+    """The same for its transpose."""
+    push_kernels: int
+    grid_points: int
+
+    @property
+    def is_uncorrelated(self) -> bool:
+        return len(self.independent) == self.ndim
+
+    def pushes(self, count: float, transposed: bool = False) -> float:
+        """The work of carrying `count` deviations through it."""
+        return (
+            count * (self.pull_work if transposed else self.push_work)
+            + bool(count) * self.push_kernels * LAUNCH_WORK
+        )
+
+    def moments(self, count: float) -> float:
+        """The work of its rule's own formulas, for `count` means."""
+        kernels = {"linear": 0, "noise": 5, "nonlinear": 8 if self.bilinear else 20}[self.kind]
+        return self.passes(kernels + 20 * bool(self.grid_points), count) + self.passes(
+            7, count * self.grid_points
+        )
+
+    def passes(self, kernels: float, count: float) -> float:
+        """The work of some elementwise kernels, each over `count` tensors of its shape."""
+        return kernels * (count * self.size * ENTRY_WORK + bool(count) * LAUNCH_WORK)
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseGraph:
+    """Nodes are numbered in the order in which they run."""
+
+    nodes: Sequence[Node]
+    outputs: tuple[int, ...]
+    forward_work: float
+    """Of one row of the user's model."""
+    fixed_work: float
+    """The part of that which no noise reaches."""
+
+    @cached_property
+    def users(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.nodes]
+        for n, node in enumerate(self.nodes):
+            for x in dict.fromkeys(node.operands):
+                found[x].append(n)
+        return found
+
+    def upstream(self, numbers: Iterable[int]) -> set[int]:
+        """These nodes, and all that they depend on."""
+        found = set(numbers)
+        for n in range(max(found, default=0), 0, -1):
+            if n in found:
+                found.update(self.nodes[n].operands)
+        return found
+
+    def of_kind(self, kind: str, among: Iterable[int]) -> list[int]:
+        return sorted(n for n in among if self.nodes[n].kind == kind)
+
+    def before_nonlinearity(self, numbers: Iterable[int]) -> set[int]:
+        """The nodes that reach these through a nonlinear step, and those steps."""
+        return self.upstream(self.of_kind("nonlinear", self.upstream(numbers)))
+
+    @cached_property
+    def diagonal_outputs(self) -> set[int]:
+        """The outputs that need no columns: their entries, or the inputs of their matrix, are independent."""
+
+        def needs_columns(node: Node) -> bool:
+            return node.breaks_diagonal or (node.combines_correlated and node.kind == "nonlinear")
+
+        return {
+            n
+            for n in self.outputs
+            if (self.nodes[n].is_uncorrelated or self.nodes[n].matrix_axis is not None)
+            and not any(needs_columns(self.nodes[m]) for m in self.upstream([n]))
+        }

@@ -1,0 +1,66 @@
+"""Every number that steers a plan, with its reason."""
+
+# Work is counted in multiply-adds for one row. A pass over an entry in memory takes as long as this many.
+ENTRY_WORK = 8
+# Starting an operator takes about 3 µs, or 2¹⁷ multiply-adds, which a batch of 128 rows shares.
+LAUNCH_WORK = 2**10
+# Below this much work in the random nodes, bfloat16's casts cost more than its products save.
+LEAST_WORK_FOR_BFLOAT16 = 2**17
+
+# In forward passes. A sampling loop takes 30 or more, so a dearer plan would not replace it.
+BUDGET = 40
+# Where the cheapest sound plan is near the budget or over it, a better one may cost this many times as much.
+LEEWAY = 1.5
+
+# Errors are squared, and in units of the true variance: about 1 / worth. They only rank plans.
+# What the Gaussian fit of each nonlinear step leaves, whichever estimators run.
+ERROR_OF_A_FIT = 1e-4
+# Gives an exact plan a score, so that the cheapest of them wins.
+LEAST_ERROR = 1e-5
+# At the least rank below. Between layers a sketch only tells each nonlinearity how wide its input is.
+OUTPUT_SKETCH_ERROR, HIDDEN_SKETCH_ERROR, SUBSPACE_ERROR = 0.02, 0.002, 0.001
+# Once all masks have exact columns, a sketch holds only what the nonlinearities add.
+LEAST_SKETCHED_SHARE = 0.1
+# A linear model overshoots where a deep network saturates. The quadrature takes out most of that.
+SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
+# Times 1 / (n p (1 − p)), which is how far a sum of n masks is from Gaussian.
+FEW_MASKS_ERROR = 0.01
+# An output that has lost some of its correlations counts as a poor estimate.
+UNTRACKED_AXIS_ERROR = 0.01
+
+# The fewest columns that keep the deviation's bias small. Neighbouring positions pool their evidence, and
+# the features of an output cannot. The planner doubles these while that pays.
+MAP_RANK, FEATURE_RANK, HIDDEN_RANK, SUBSPACE_RANK = 8, 32, 4, 8
+# Beyond this the error is the Gaussian fits'. A `rank` that the user gives has no limit.
+MOST_RANK = 128
+# What `cov="lowrank"` promises.
+MOST_LOW_RANK_COLUMNS = 64
+# Each row of a swept result holds a matrix of this size squared, whose factor is unrolled in the graph.
+MOST_SWEEPS = 128
+# Each nonlinearity between the sweeps and an output adds a column for each of its entries.
+MOST_TAIL_COLUMNS = 256
+# Each case costs several passes, so more than this would be over any budget.
+MOST_CASES = 64
+# With more outputs, no single direction of the noise dominates.
+MOST_OUTPUTS_FOR_QUADRATURE = 4
+# A graph whose rows are this small can be exact, which is worth a capture for each length.
+TINY_ROW = 64
+
+# The ranks at which an entry's own sketch counts for half beside its pool's. Positions and hidden features
+# are much alike; the features of an output, such as its classes, are not.
+HALF_TRUST_IF_ALIKE, HALF_TRUST_IF_DISTINCT = 12, 2
+# The side of the window over which a map pools its sketch: small enough to follow an edge.
+NEIGHBOURHOOD = 8
+# Scaling so few columns to their variances would weaken their correlations.
+MOST_UNSCALED_COLUMNS = 4
+# A sketched sum within two standard errors of zero is taken as zero.
+SQUARED_STANDARD_ERRORS = 4
+# A secant can overshoot, and no entry's variance is all due to one direction.
+LEAST_SHARE_LEFT = 0.1
+# In a wider layer, each entry's own curvature is a trifle beside what the entries do together.
+WIDEST_NARROW_LAYER = 64
+
+
+def error_left(rank: int, least: int) -> float:
+    """The share of the error at the `least` rank that is left at `rank`. More columns can remove half."""
+    return (1 + least / rank) / 2

@@ -1,0 +1,60 @@
+"""What a rule says about its operator, in the terms that every covariance form understands.
+
+Each random tensor is its mean plus a linear function of independent sources. Means and variances
+have one leading axis, for the cases of a `Conditioning`; deviations may have more. So the maps below
+must count axes from the right.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from avp_fx.core.layout import Map
+from avp_fx.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Linearization:
+    mean: Tensor
+    push: Map
+    """Linear: from a deviation of each random operand to the deviation of the output."""
+    spread: Map
+    """From the operands' variances to the output's, were all of their entries independent."""
+    fresh: Tensor | None = None
+    """Variance that the operator adds, uncorrelated with its operands."""
+    noise: Tensor | None = None
+    """At a noise site: the output's response to the site's standardised noise ε."""
+    gain: Tensor | None = None
+    """At a site that multiplies its operand by 1 + gain·ε."""
+    matrix: Tensor | None = None
+    """Where `push` is a product with one (outputs, inputs) matrix along the summed axis."""
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """Values at which some sites' noise is held, stacked as cases. With no arguments: one case, and none."""
+
+    shifts: Mapping[int, Tensor] = field(default_factory=dict)
+    """By node: the mean of the site's standardised noise in each case."""
+    spreads: Mapping[int, Tensor] = field(default_factory=dict)
+    """By node: its standard deviation in each case, where that is not 1."""
+    weights: Tensor | None = None
+
+    def applied(self, n: int, linear: Linearization, rows: Rows) -> Linearization:
+        """A node's linearisation, given each case."""
+        if linear.noise is None:
+            return linear
+        count = next((shift.shape[0] for shift in self.shifts.values()), 1)
+        mean, noise = (part.expand(count, *rows.shape) for part in (linear.mean, linear.noise))
+        if n not in self.shifts:
+            return replace(linear, mean=mean, noise=noise)
+        given = replace(linear, mean=mean + noise * self.shifts[n], noise=noise)
+        if linear.gain is None:
+            return given
+        slope = 1 + linear.gain * self.shifts[n]
+        given = replace(given, push=lambda d: d * slope, spread=lambda v: v * slope.square())
+        if (spread := self.spreads.get(n)) is None:
+            return given
+        fresh = None if linear.fresh is None else linear.fresh * spread.square()
+        return replace(given, noise=noise * spread, gain=linear.gain * spread, fresh=fresh)

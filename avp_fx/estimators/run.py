@@ -1,0 +1,122 @@
+"""One run of a design on tensors: a forward pass over the nodes, with each estimator doing its part."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.correlation import Correlation
+from avp_fx.core.numerics import plus
+from avp_fx.core.rows import Rows
+from avp_fx.estimators.belief import Belief
+from avp_fx.estimators.demand import SourceKey
+from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.linearization import Conditioning, Linearization
+from avp_fx.estimators.source import Source
+
+
+class Estimate(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    correlation: Correlation | None = None
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The moments of the K entries that a design's targets have in each row."""
+
+    mean: Tensor
+    """(cases, *rows, K)."""
+    covariance: Tensor
+    """(cases, *rows, K, K)."""
+
+    def mixed(self, weights: Tensor) -> "Joint":
+        """One case, by the law of total covariance."""
+        weights = weights.reshape(*weights.shape, *[1] * (self.mean.ndim - weights.ndim))
+        mean = (weights * self.mean).sum(0, keepdim=True)
+        apart = self.mean - mean
+        between = apart[..., :, None] * apart[..., None, :]
+        return Joint(mean, (weights[..., None] * (self.covariance + between)).sum(0, keepdim=True))
+
+
+@dataclass
+class Run:
+    design: Design
+    linearized: Callable[[int, Mapping[int, Belief]], Linearization]
+    """A node's rule, applied to its operands' beliefs."""
+    rows: Callable[[int], Rows]
+    conditioning: Conditioning = field(default_factory=Conditioning)
+    beliefs: dict[int, Belief] = field(default_factory=dict)
+    linear: dict[int, Linearization] = field(default_factory=dict)
+    sources: dict[SourceKey, Source] = field(default_factory=dict)
+    directions: dict[SourceKey, Tensor] = field(default_factory=dict)
+    """For a source with columns: the value of each of its variables in each of them."""
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+    """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
+    sensitivities: dict[int, Tensor] = field(default_factory=dict)
+    """The same, by each separate site's variables: (K, cases, *rows, variables)."""
+    joint: Joint = field(init=False)
+
+    def estimates(self) -> dict[int, Estimate]:
+        """For each output of the graph."""
+        for estimator in self.design.estimators:
+            estimator.start(self)
+        self.advance(self.design.body)
+        for estimator in self.design.estimators:
+            estimator.finish(self)
+        found = {n: (e.read(self, n) for e in self.design.estimators) for n in self.design.graph.outputs}
+        return {n: next(filter(None, offered), None) or self.from_columns(n) for n, offered in found.items()}
+
+    def advance(self, numbers: Iterable[int]) -> None:
+        for n in numbers:
+            linear = self.linear[n] = self.conditioning.applied(
+                n, self.linearized(n, self.beliefs), self.rows(n)
+            )
+            operands = [self.beliefs[x] for x in self.design.graph.nodes[n].operands]
+            carried = operands if n in self.design.demand.carriers else [x.without_parts() for x in operands]
+            belief = Belief(linear.mean)
+            # The diagonal is last in a design, and the others build on it.
+            for estimator in reversed(self.design.estimators):
+                belief = estimator.carry(self, n, linear, carried, belief)
+            self.beliefs[n] = self._with_own_sources(n, linear, operands, belief)
+
+    def _with_own_sources(
+        self, n: int, linear: Linearization, operands: list[Belief], belief: Belief
+    ) -> Belief:
+        node, rows = self.design.graph.nodes[n], self.rows(n)
+        fresh, belief = plus(linear.fresh, belief.pending), replace(belief, pending=None)
+        if linear.noise is not None and n in self.design.demand.separate:
+            site = Source(linear.noise.square(), rows, linear.noise[None], node.shared)
+            belief = self._admitted(SourceKey(n, True), site, belief)
+        elif linear.noise is not None:
+            fresh = plus(fresh, linear.noise.square())
+        if fresh is None or n in self.design.demand.postponed:
+            return replace(belief, pending=fresh)
+        source = Source(fresh, rows)
+        if (
+            node.masks_correlated
+            and linear.gain is not None
+            and (columns := operands[0].columns()) is not None
+        ):
+            source = Source(fresh, rows, columns * linear.gain, node.shared)
+        return self._admitted(SourceKey(n, False), source, belief)
+
+    def _admitted(self, key: SourceKey, source: Source, belief: Belief) -> Belief:
+        self.sources[key] = source
+        return self.design.trackers.get(key, Estimator()).admit(self, key, belief)
+
+    def target_means(self, beliefs: Mapping[int, Belief]) -> Tensor:
+        return torch.cat([self.rows(n).gather(beliefs[n].mean) for n in self.design.targets], -1)
+
+    def from_columns(self, n: int) -> Estimate:
+        belief, correlation = self.beliefs[n], None
+        if (columns := belief.columns()) is not None:
+            # Columns that share their variance with the diagonal give only the correlation.
+            exact = all(part.variance(lambda d: d) is not None for part in belief.parts.values())
+            independent = self.design.graph.nodes[n].independent
+            correlation = Correlation(
+                columns[:, 0], kind="factor" if exact else "sketch", independent=independent
+            )
+        return Estimate(belief.mean[0], belief.var[0], correlation)

@@ -1,0 +1,218 @@
+"""All sources share a few columns, through fixed ±1 probes.
+
+A sketch is unbiased but noisy. The diagonal is smooth but misses correlations, mostly by a factor
+that similar entries share. So the sketch sets that factor, pooled over such entries, and counts
+for more on its own as the rank r grows. With s the sum of the squared columns and d the diagonal:
+
+    v = (1 − τ) d Σs / Σd + τ s,    τ = r / (r + r₀)
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.core.layout import Map, batched, stored_like
+from avp_fx.core.numerics import TINY, root
+from avp_fx.core.precision import coarse, coarsely, fine
+from avp_fx.core.probes import probes
+from avp_fx.estimators import heuristics
+from avp_fx.estimators.belief import Belief, Part
+from avp_fx.estimators.demand import SourceKey
+from avp_fx.estimators.graph import Pooling
+from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.run import Run
+
+_RESAMPLERS = {
+    1: (F.avg_pool1d, torch.ops.aten.upsample_linear1d.default),
+    2: (F.avg_pool2d, torch.ops.aten.upsample_bilinear2d.default),
+    3: (F.avg_pool3d, torch.ops.aten.upsample_trilinear3d.default),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch(Estimator):
+    name = "sketch"
+    rank: int
+    least: int
+
+    @classmethod
+    def obstacle(cls, design: Design) -> str:
+        return "" if design.untracked else "no source is left that needs columns"
+
+    @classmethod
+    def offers(cls, design: Design) -> Iterator[Design]:
+        graph, demand, outputs = design.graph, design.demand, _sketched_outputs(design)
+        sketched = {key.node for key in design.untracked}
+        # A sketched result is scaled to its variance, so its columns must hold all of that.
+        last = {key for key in demand.last if key.node in outputs and sketched & graph.upstream([key.node])}
+        least = heuristics.FEATURE_RANK if outputs else heuristics.HIDDEN_RANK
+        if any(graph.nodes[n].pooling.positions for n in outputs or demand.corrected):
+            least = heuristics.MAP_RANK
+        for rank in design.ranks(least):
+            yield design.plus(cls(rank, least, sources=frozenset(design.untracked) | last))
+
+    @classmethod
+    def error_without(cls, design: Design) -> float:
+        return math.inf if design.untracked else 0.0
+
+    def work(self, design: Design) -> float:
+        nodes, demand, columns = design.graph.nodes, design.demand, self.rank * design.cases
+        work = sum(nodes[n].pushes(columns) for n in demand.carriers)
+        for node in map(nodes.__getitem__, demand.corrected):
+            maps = bool(node.pooling.positions)
+            work += node.passes(2 + maps, columns) + node.passes(6 + 12 * maps, design.cases)
+        return work + sum(nodes[key.node].passes(3, columns) for key in self.sources)
+
+    def error(self, design: Design) -> float:
+        sites = sum(node.kind == "noise" for node in design.graph.nodes)
+        elsewhere = sum(key.is_site and key not in self.sources for key in design.trackers)
+        whole = (
+            heuristics.OUTPUT_SKETCH_ERROR if _sketched_outputs(design) else heuristics.HIDDEN_SKETCH_ERROR
+        )
+        share = max(1 - elsewhere / sites, heuristics.LEAST_SKETCHED_SHARE)
+        return whole * share * heuristics.error_left(self.rank, self.least)
+
+    def reason(self, design: Design) -> str:
+        use = "the outputs' covariance" if _sketched_outputs(design) else "the variances between layers"
+        return f"{self.rank} shared columns estimate {use}"
+
+    def form(self, design: Design, n: int) -> tuple[str, str] | None:
+        if self not in design.present(n):
+            return None
+        corrects = n in design.demand.corrected
+        why = (
+            "the sketch corrects the diagonal's scale" if corrects else "a later step sums correlated entries"
+        )
+        return f"low-rank {self.rank}", why
+
+    def carry(
+        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
+    ) -> Belief:
+        if not any(self.name in x.parts for x in operands):
+            return belief
+        stacks = (
+            x.parts[self.name].deviations if self.name in x.parts else x.zeros(self.rank) for x in operands
+        )
+        part = self._part(run, n, coarsely(linear.push, *stacks))
+        if not part.corrects or belief.diagonal is None:
+            return belief.with_part(self.name, part)
+        var = _rescaled(belief.diagonal, part.columns, part.pooling)
+        refitted = replace(part, columns=_refitted(part.columns, var, part.pooling))
+        return belief.with_part(self.name, refitted, diagonal=var)
+
+    def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:
+        source = run.sources[key]
+        run.directions[key] = probes(source.block, self.rank, 2 * key.node + key.is_site, belief.mean)
+        columns = source.response(coarse(stored_like(source.arranged(run.directions[key]), belief.mean)))
+        columns = belief.parts[self.name].deviations + columns if self.name in belief.parts else columns
+        return super().admit(run, key, belief).with_part(self.name, self._part(run, key.node, fine(columns)))
+
+    def _part(self, run: Run, n: int, columns: Tensor) -> "_Probed":
+        return _Probed(columns, run.design.graph.nodes[n].pooling, n in run.design.demand.corrected)
+
+
+def _sketched_outputs(design: Design) -> set[int]:
+    return design.demand.column_outputs - set(design.tail)
+
+
+@dataclass(frozen=True)
+class _Probed(Part):
+    """The response to the probes. The variance of the probed sources stays in the diagonal."""
+
+    columns: Tensor
+    pooling: Pooling
+    corrects: bool
+
+    @property
+    def deviations(self) -> Tensor:
+        return self.columns
+
+    def moved(self, move: Map) -> Part:
+        return replace(self, columns=move(self.columns))
+
+    def corrected(self, diagonal: Tensor, push: Map) -> Tensor:
+        return _rescaled(diagonal, push(self.columns), self.pooling)
+
+    def covariance(self, other: Any, own: Belief, others: Belief) -> Tensor | None:
+        if own.diagonal is None or others.diagonal is None:
+            return None
+        rho = _correlation(self.columns, other.columns, self.pooling)
+        return rho * root(own.diagonal) * root(others.diagonal)
+
+    def expected(self, bilinear: Map, other: Any, mostly_cancels: bool) -> Tensor:
+        terms = bilinear(self.columns, other.columns)
+        return _significant_sum(terms) if mostly_cancels else terms.sum(0)
+
+    def given(self, whole: Belief, side: Belief, along: Callable[..., Tensor], seen: Tensor) -> Belief:
+        columns, diagonal = fine(coarse(self.columns) - along(seen)), side.diagonal
+        if self.corrects and whole.diagonal is not None:
+            diagonal = _rescaled(whole.diagonal, columns, self.pooling)
+        return side.with_part(Sketch.name, replace(self, columns=columns), diagonal=diagonal)
+
+
+def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
+    """The variance of the sketched sources, given what it would be with no correlation."""
+    seen = _seen(sketch)
+    if not pooling.axes:
+        return seen
+    ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
+    if pooling.local:
+        rank = sketch.shape[0]
+        ratio = ratio + (_nearby_ratio(seen, diagonal, len(pooling.positions)) - ratio) * (rank / (rank + 2))
+    return (diagonal * ratio).lerp(seen, _trust(sketch, pooling))
+
+
+def _refitted(sketch: Tensor, var: Tensor, pooling: Pooling) -> Tensor:
+    """The sketch with each entry scaled toward a better estimate of its variance.
+
+    Later steps then inherit the noise in its correlations alone. That estimate is only good enough
+    where positions are pooled, and scaling a few columns would weaken their correlations.
+    """
+    if not pooling.positions or sketch.shape[0] <= heuristics.MOST_UNSCALED_COLUMNS:
+        return sketch
+    gain = ((var + TINY) / (_seen(sketch).lerp(var, 1 / sketch.shape[0]) + TINY)).sqrt()
+    return coarsely(lambda columns: columns * gain, sketch)
+
+
+def _seen(sketch: Tensor) -> Tensor:
+    return coarsely(lambda columns: columns.square().sum(0), sketch)
+
+
+def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
+    pool, resize = _RESAMPLERS[space]
+    window = [min(heuristics.NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
+    pooled = batched(lambda t: pool(t, window, ceil_mode=True), space + 1)
+    ratio = pooled(seen) / (pooled(diagonal.expand_as(seen)) + TINY)
+    return batched(lambda t: resize(t, seen.shape[-space:], False), space + 1)(ratio)
+
+
+def _correlation(first: Tensor, second: Tensor, pooling: Pooling) -> Tensor:
+    """The correlation, entry by entry, of two tensors sketched with the same probes."""
+    sums = [(a * b).sum(0) for a, b in ((first, second), (first, first), (second, second))]
+    own = sums[0] / (root(sums[1]) * root(sums[2]))
+    if not (axes := pooling.axes):
+        return own
+    pooled = sums[0].sum(axes, keepdim=True) / ((root(sums[1]) * root(sums[2])).sum(axes, keepdim=True))
+    return pooled + (own - pooled) * _trust(first, pooling)
+
+
+def _significant_sum(terms: Tensor) -> Tensor:
+    """The sum over the columns, shrunk to zero where their own scatter could explain it."""
+    rank, total = terms.shape[0], terms.sum(0)
+    if rank == 1:
+        return total
+    noise = (rank * terms.square().sum(0) - total.square()) / (rank - 1)
+    return total * (1 - heuristics.SQUARED_STANDARD_ERRORS * noise / (total.square() + TINY)).clamp(0, 1)
+
+
+def _trust(sketch: Tensor, pooling: Pooling) -> float:
+    rank = sketch.shape[0]
+    return rank / (
+        rank + (heuristics.HALF_TRUST_IF_DISTINCT if pooling.distinct else heuristics.HALF_TRUST_IF_ALIKE)
+    )

@@ -1,0 +1,61 @@
+"""Independent noise that enters the graph at one node."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.numerics import gram, root
+from avp_fx.core.precision import coarse, fine
+from avp_fx.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Source:
+    """Independent standard variables, and how the node responds to them.
+
+    With `loadings` (layers, cases, *shape), each layer has its own variables, one for all the
+    entries along the `shared` axes. Without, each entry has one variable, of variance `var`.
+    """
+
+    var: Tensor
+    rows: Rows
+    loadings: Tensor | None = None
+    shared: tuple[int, ...] = ()
+
+    @property
+    def variables(self) -> Rows:
+        return self.rows.collapsed(self.shared)
+
+    @property
+    def block(self) -> list[int]:
+        """The shape of one row's variables."""
+        return [1 if self.loadings is None else self.loadings.shape[0], *self.variables.block]
+
+    def arranged(self, directions: Tensor) -> Tensor:
+        """Directions (count, variables) as values of the variables: (count, layers, 1, *shape)."""
+        layers, *block = self.block
+        return self.variables.tile(directions.unflatten(1, (layers, 1, math.prod(block))))
+
+    def response(self, values: Tensor) -> Tensor:
+        """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""
+        if self.loadings is None:
+            return root(self.var) * values[:, 0]
+        if isinstance(self.loadings.shape[0], int) and self.loadings.shape[0] == 1:
+            return self.loadings * values[:, 0]
+        return torch.einsum("cl...,l...->c...", values, self.loadings)
+
+    def gram(self, cotangent: Tensor) -> Tensor:
+        """The covariance that it causes in the targets: (cases, *rows, K, K)."""
+        if self.loadings is not None:
+            return gram(self.sensitivity(cotangent))
+        return gram(fine(self.rows.gather(coarse(cotangent) * root(self.var), any_order=True)))
+
+    def sensitivity(self, cotangent: Tensor) -> Tensor:
+        """The transpose of `response`, by rows: (count, cases, *rows, variables)."""
+        if self.loadings is None:
+            return self.rows.gather(cotangent * root(self.var))
+        layered = cotangent[:, None] * self.loadings
+        summed = layered.sum(self.shared, keepdim=True) if self.shared else layered
+        return self.variables.gather(summed).movedim(1, -2).flatten(-2)

@@ -1,0 +1,166 @@
+"""Low rank from the output side.
+
+With K outputs in a row, only K directions of the noise can be seen. K transposed sweeps, stacked,
+give each source's Jacobian J, and the sum of J Jᵀ is the full covariance of the outputs.
+
+The sweeps start at a target: the narrowest node on the way to an output. From there, a short tail
+carries their covariance on as exact columns.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.correlation import from_gram
+from avp_fx.core.layout import Map
+from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
+from avp_fx.core.precision import coarse, fine
+from avp_fx.estimators.belief import Belief
+from avp_fx.estimators.diagonal import Diagonal
+from avp_fx.estimators.exact_columns import ExactColumns, Factor
+from avp_fx.estimators.graph import NoiseGraph
+from avp_fx.estimators.heuristics import MOST_SWEEPS, MOST_TAIL_COLUMNS
+from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.run import Estimate, Joint, Run
+
+
+@dataclass(frozen=True, eq=False)
+class Sweeps(Estimator):
+    name = "sweeps"
+
+    @classmethod
+    def obstacle(cls, design: Design) -> str:
+        if not (paths := paths_to_outputs(design.graph)):
+            return "the diagonal gives each output's covariance"
+        few = design.graph.nodes[paths[0][0]].entries <= MOST_SWEEPS
+        return "" if few else "a row has too many outputs, or a varying number"
+
+    @classmethod
+    def offers(cls, design: Design) -> Iterator[Design]:
+        """For the smallest output, the two smallest, and so on."""
+        targets: dict[int, float] = {}
+        tail: list[int] = []
+        for target, *below in paths_to_outputs(design.graph):
+            targets[target], tail = design.graph.nodes[target].entries, sorted(tail + below)
+            if targets[target] <= MOST_SWEEPS:
+                yield design.plus(cls(), targets=tuple(targets), tail=tuple(tail))
+
+    def work(self, design: Design) -> float:
+        nodes, swept, count = design.graph.nodes, design.graph.upstream(design.targets), _count(design)
+        sweeps = count * design.cases
+        work = sum(
+            nodes[n].pushes(sweeps, True) + nodes[n].passes(len(design.graph.users[n]) > 1, sweeps)
+            for n in swept
+        )
+        for node in (nodes[key.node] for key in design.demand.sources if key.node in swept):
+            work += node.passes(4, sweeps / 2) + sweeps * count * node.size
+        return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
+
+    def reason(self, design: Design) -> str:
+        return f"as many transposed passes give the covariance of a row's {_count(design)} outputs"
+
+    def form(self, design: Design, n: int) -> tuple[str, str] | None:
+        if n in design.targets:
+            return "full", "transposed sweeps give its covariance"
+        if n in design.tail:
+            return "full", "the sweeps' covariance is carried on"
+        if design.graph.nodes[n].breaks_diagonal and n not in design.demand.carriers:
+            return "diagonal", "the sweeps account for its correlations"
+        return None
+
+    def finish(self, run: Run) -> None:
+        run.cotangents = dict(_cotangents(run))
+        total: Any = None
+        for key, source in reversed(run.sources.items()):
+            if (cotangent := run.cotangents.get(key.node)) is not None and key.is_site:
+                run.sensitivities[key.node] = source.sensitivity(cotangent)
+                total = plus(total, gram(run.sensitivities[key.node]))
+            elif cotangent is not None:
+                total = plus(total, source.gram(cotangent))
+        run.joint = Joint(run.target_means(run.beliefs), total)
+
+    def read(self, run: Run, n: int) -> Estimate | None:
+        design, path = run.design, [n]
+        while path[0] in design.tail:
+            path[:0] = design.graph.nodes[path[0]].operands
+        if (target := path[0]) not in design.targets:
+            return None
+        rows, earlier = run.rows(target), design.targets[: design.targets.index(target)]
+        start = sum(math.prod(run.rows(other).block) for other in earlier)
+        own = slice(start, start + math.prod(rows.block))
+        mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
+        if n == target:
+            return Estimate(
+                mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
+            )
+        factor = rows.scatter(cholesky(covariance))[:, None]
+        sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
+        onward = replace(design, estimators=(ExactColumns(factor.shape[0], sources=sources), Diagonal()))
+        tail = Run(onward, run.linearized, run.rows)
+        tail.beliefs[target] = Belief(mean[None]).with_part(ExactColumns.name, Factor(factor))
+        tail.advance(path[1:])
+        return tail.from_columns(n)
+
+
+def _count(design: Design) -> int:
+    return int(sum(design.graph.nodes[n].entries for n in design.targets))
+
+
+def paths_to_outputs(graph: NoiseGraph) -> list[list[int]]:
+    """From a target to each output whose covariance the diagonal cannot give whole, narrowest first."""
+    wanting = (
+        n
+        for n in graph.outputs
+        if n not in graph.diagonal_outputs or len(graph.nodes[n].independent) < graph.nodes[n].ndim - 1
+    )
+    return sorted((_path(graph, n) for n in wanting), key=lambda path: graph.nodes[path[0]].entries)
+
+
+def _path(graph: NoiseGraph, output: int) -> list[int]:
+    path, best, columns = [output], 1, 0.0
+    while len((node := graph.nodes[path[0]]).operands) == 1 and node.kind != "noise":
+        inner = path[0] != output
+        columns += node.entries if inner and node.kind == "nonlinear" else 0
+        if (
+            len(graph.users[path[0]]) > inner
+            or (inner and path[0] in graph.outputs)
+            or columns > MOST_TAIL_COLUMNS
+        ):
+            break
+        path.insert(0, node.operands[0])
+        here, so_far = graph.nodes[path[0]].entries, graph.nodes[path[-best]].entries
+        # Ahead of a nonlinearity, an accurate variance improves the mean as well.
+        if here < so_far or (here == so_far and node.kind == "nonlinear"):
+            best = len(path)
+    return path[-best:]
+
+
+def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
+    """For each node above the targets, last first."""
+    targets = run.design.targets
+    sizes, like = [math.prod(run.rows(n).block) for n in targets], run.linear[targets[0]].mean
+    seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
+    waiting = {
+        n: run.rows(n).tile(seed[:, None]).expand(sum(sizes), *run.linear[n].mean.shape)
+        for n, seed in zip(targets, seeds, strict=True)
+    }
+    for n, linear in reversed(run.linear.items()):
+        if (cotangent := waiting.pop(n, None)) is None:
+            continue
+        yield n, cotangent
+        operands = run.design.graph.nodes[n].operands
+        pulled = _transposed(linear.push, [run.linear[x].mean for x in operands], coarse(cotangent))
+        for x, part in zip(operands, pulled, strict=True):
+            waiting[x] = fine(waiting[x] + part if x in waiting else part)
+
+
+def _transposed(push: Map, means: Sequence[Tensor], cotangent: Tensor) -> Sequence[Tensor]:
+    if not means:
+        return ()
+    # Nothing reads the forward half of this, so it is pruned from the traced graph.
+    origins = [mean.new_empty(cotangent.shape[0], *mean.shape) for mean in means]
+    return torch.func.vjp(push, *origins)[1](cotangent)

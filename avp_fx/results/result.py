@@ -1,0 +1,398 @@
+"""`Moments`: what users get back, and what they pass as an uncertain input."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from avp_fx.core.correlation import Correlation, joined, uncorrelated
+from avp_fx.core.errors import OptionError
+from avp_fx.core.numerics import widened
+from avp_fx.core.options import as_variance, require_fit
+from avp_fx.core.private import pytree, register_container
+from avp_fx.core.tables import Table
+from avp_fx.results import classification, links
+from avp_fx.results.links import LinkKind
+
+
+@dataclass(frozen=True)
+class Link:
+    """Marks a result as probabilities, or their logarithms, so that no softmax is applied twice."""
+
+    kind: LinkKind
+    dim: int | None = None
+    """The class axis of a softmax, while it is whole."""
+    logits: "Moments | None" = None
+
+
+class Moments:
+    """The mean and variance of a tensor, with the correlations that the plan kept.
+
+    One that you build yourself has independent entries, and can be passed to a transformed model
+    in place of any floating-point tensor.
+    """
+
+    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "_scores", "mean")
+    # Otherwise `mean, var = out` would quietly unpack a batch of two.
+    __iter__ = None
+
+    mean: Tensor
+    _epistemic: Tensor
+    _aleatoric: Tensor | None
+    _correlation: Correlation | None
+    _link: Link | None
+    _scores: Tensor | None
+    """Sorted conformal scores, in deviations."""
+
+    def __init__(self, mean: Tensor, var: Tensor | float) -> None:
+        if not isinstance(mean, Tensor) or not mean.is_floating_point():
+            raise OptionError("The mean of a Moments must be a floating-point tensor.")
+        self.mean, self._epistemic = mean, as_variance("var", var, mean)
+        self._aleatoric = self._correlation = self._link = self._scores = None
+
+    @classmethod
+    def trusted(
+        cls,
+        mean: Tensor,
+        var: Tensor,
+        correlation: Correlation | None = None,
+        link: Link | None = None,
+        aleatoric: Tensor | None = None,
+        scores: Tensor | None = None,
+    ) -> "Moments":
+        """For the library's own results: no checks, and so no wait for the device."""
+        self = object.__new__(cls)
+        self.mean, self._epistemic, self._aleatoric = mean, var, aleatoric
+        self._correlation, self._link, self._scores = correlation, link, scores
+        return self
+
+    @classmethod
+    def of(cls, fixed: "Tensor | Moments") -> "Tensor | Moments":
+        """A floating-point tensor as one of no variance. Anything else is returned as it is."""
+        if isinstance(fixed, Moments) or not fixed.is_floating_point():
+            return fixed
+        return cls.trusted(fixed, torch.zeros_like(widened(fixed)))
+
+    @property
+    def var(self) -> Tensor:
+        """The total variance: `epistemic_var` + `aleatoric_var`."""
+        return self._epistemic if self._aleatoric is None else self._epistemic + self._aleatoric
+
+    @property
+    def epistemic_var(self) -> Tensor:
+        """The part that comes from the noise in the graph."""
+        return self._epistemic
+
+    @property
+    def aleatoric_var(self) -> Tensor:
+        """The part added by `with_aleatoric`."""
+        return torch.zeros_like(self._epistemic) if self._aleatoric is None else self._aleatoric
+
+    @property
+    def std(self) -> Tensor:
+        var = self.var
+        # The square root's gradient is infinite at zero.
+        return var.masked_fill(var == 0, 1).sqrt() * (var != 0) if var.requires_grad else var.sqrt()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mean.shape
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether the entries are known, or were declared, to be independent."""
+        return self._correlation is None
+
+    @property
+    def is_probability(self) -> bool:
+        """Whether the model ended in a softmax or a sigmoid, or in the logarithm of one."""
+        return self._link is not None
+
+    def covariance(self, dim: int = -1) -> Tensor:
+        """The covariance of the n entries along `dim`: the other axes in order, then (n, n)."""
+        dim = self._axis(dim)
+        matrix = self._structure.matrix(self._epistemic, dim)
+        return matrix if self._aleatoric is None else matrix + self._aleatoric.movedim(dim, -1).diag_embed()
+
+    def fourth_moment(self) -> Tensor:
+        """The fourth central moment: that of the samples, if there are any, and otherwise a Gaussian's."""
+        return self._structure.fourth_moment(self.var)
+
+    def with_aleatoric(
+        self,
+        var: "Moments | Tensor | float | None" = None,
+        *,
+        log_var: "Moments | Tensor | float | None" = None,
+    ) -> "Moments":
+        """With independent observation noise of this (log-)variance. An uncertain one is averaged over."""
+        if (var is None) == (log_var is None):
+            raise OptionError("Give with_aleatoric either var or log_var, and not both.")
+        if self._link is not None:
+            raise OptionError(
+                "These are probabilities: their aleatoric part is entropy() − mutual_information()."
+            )
+        if isinstance(log_var, Moments):
+            var = (log_var.mean + log_var.var / 2).exp()
+        elif log_var is not None:
+            var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
+        return self.with_noise(
+            as_variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
+        )
+
+    def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
+        """With the mean and the epistemic deviation (of the logits, if any) times positive factors."""
+        if self._link is not None:
+            return self._logits().scaled(mean, std).linked(self._link.kind, self._link.dim)
+        gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
+        correlation = self._correlation and self._correlation.times(gain)
+        return Moments.trusted(
+            self.mean * mean, self._epistemic * gain.square(), correlation, None, self._aleatoric
+        )
+
+    def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
+        """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
+        logits = widened(self.mean), self._epistemic, self._structure
+        mean, var, correlation = (
+            links.through_sigmoid(kind, *logits) if dim is None else links.through_softmax(kind, dim, *logits)
+        )
+        return Moments.trusted(mean.to(self.mean.dtype), var, correlation, Link(kind, dim, self))
+
+    def marked(self, link: Link) -> "Moments":
+        """The same moments, known to be those of probabilities."""
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, link)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The central interval that holds `level` of the mass. That of a probability stays within [0, 1]."""
+        if not 0 < level < 1:
+            raise OptionError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
+        reach = self._quantile(level) * self.std
+        if self._link is None:
+            return self.mean - reach, self.mean + reach
+        kind, logits = self._link.kind, self._link.logits
+        if logits is not None and kind.endswith("sigmoid"):
+            low, high = (links.FUNCTIONS[kind](edge, None) for edge in logits.interval(level))
+            return low, high
+        if kind.startswith("log"):
+            return self.mean - reach, (self.mean + reach).clamp_max(0)
+        return classification.probability_interval(self.mean, self.var, level)
+
+    def _quantile(self, level: float) -> Tensor | float:
+        if self._scores is None:
+            return NormalDist().inv_cdf(0.5 + level / 2)
+        place = math.ceil((len(self._scores) + 1) * level - 1e-9)
+        if place > len(self._scores):
+            raise OptionError(
+                f"A conformal interval at level {level} needs more than {len(self._scores)} "
+                "calibration labels."
+            )
+        return self._scores[place - 1]
+
+    def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
+        """`with_aleatoric` unchecked. `scores`, sorted |label − mean| / std, make intervals conformal."""
+        return Moments.trusted(
+            self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores
+        )
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The Gaussian log-density of each entry of `y` on its own."""
+        require_fit("y", y, self.mean, exact=True)
+        var = self.var.clamp_min(torch.finfo(self.var.dtype).tiny ** 0.5)
+        return -0.5 * ((y - self.mean).square() / var + var.log() + math.log(2 * math.pi))
+
+    def sample(self, n: int) -> Tensor:
+        """(n, *shape) draws from the Gaussian, with its correlations. Probabilities are drawn as logits."""
+        if self._link is not None and self._link.logits is not None:
+            dim = self._link.dim
+            return links.FUNCTIONS[self._link.kind](
+                self._link.logits.sample(n), None if dim is None else dim + 1
+            )
+        draws = self.mean + self._structure.draws(self._epistemic, n)
+        if self._link is not None:
+            return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
+        return draws if self._aleatoric is None else draws + torch.randn_like(draws) * self._aleatoric.sqrt()
+
+    def to_distribution(self, dim: int | None = None) -> distributions.Distribution:
+        """A `Normal` for each entry on its own, or with `dim` a `MultivariateNormal` along that axis."""
+        tiny = torch.finfo(self.var.dtype).tiny ** 0.5
+        if dim is None:
+            return distributions.Normal(widened(self.mean), self.std.clamp_min(tiny))
+        jitter = (self.var.movedim(dim, -1) * 1e-5 + tiny).diag_embed()
+        return distributions.MultivariateNormal(
+            widened(self.mean).movedim(dim, -1), self.covariance(dim) + jitter
+        )
+
+    def probs(self, dim: int | None = -1) -> Tensor:
+        """Mean class probabilities along `dim`. With `dim=None`, each entry is a binary label of its own."""
+        if self._link is not None and not self._link.kind.startswith("log"):
+            self._class_axis(dim)
+            return self.mean
+        return self._classes(dim).probs()
+
+    def entropy(self, dim: int | None = -1) -> Tensor:
+        """The entropy of `probs`, in nats: total uncertainty."""
+        return self._per_row(classification.entropy(widened(self.probs(dim)), self._class_axis(dim)), dim)
+
+    def mutual_information(self, dim: int | None = -1) -> Tensor:
+        """The part of `entropy` that the noise causes: epistemic uncertainty (BALD)."""
+        return self._per_row(self._classes(dim).mutual_information(), dim)
+
+    def _per_row(self, found: Tensor, dim: int | None) -> Tensor:
+        """A lone binary logit loses its axis, as several classes do."""
+        return found.squeeze(dim) if dim is not None and found.ndim == self.mean.ndim > 1 else found
+
+    def _classes(self, dim: int | None) -> classification.Cubature | classification.BinaryLogits:
+        axis, link = self._class_axis(dim), self._link
+        if link is not None and link.logits is None:
+            count, points = self._points(axis)
+            return classification.of_probabilities(count, points, axis, link.kind.startswith("log"))
+        logits = self if link is None else self._logits()
+        if axis is None:
+            return classification.BinaryLogits(widened(logits.mean), logits.var)
+        return classification.of_logits(*logits._points(axis), axis)
+
+    def _points(self, axis: int | None) -> tuple[int, Iterator[Tensor]]:
+        if axis is None:
+            count, points = self[..., None]._points(self.mean.ndim)
+            return count, (batch[..., 0] for batch in points)
+        return links.logit_points(widened(self.mean), self.var, self._structure, axis)
+
+    def _class_axis(self, dim: int | None) -> int | None:
+        """The axis that a softmax runs along, or None where each entry is a binary label."""
+        link = self._link
+        if link is None:
+            axis = None if dim is None or not self.mean.ndim else self._axis(dim)
+            return None if axis is None or self.shape[axis] == 1 else axis
+        if link.dim is not None and (dim is None or self._axis(dim) != link.dim):
+            raise OptionError(
+                f"The model's softmax runs along axis {link.dim}, so pass dim={link.dim}, not {dim}."
+            )
+        return link.dim
+
+    def _logits(self) -> "Moments":
+        if self._link is None or self._link.logits is None:
+            raise OptionError(
+                "The logits behind these probabilities were not kept. Have the model return its logits."
+            )
+        return self._link.logits
+
+    @property
+    def _structure(self) -> Correlation:
+        return self._correlation or uncorrelated(self._epistemic)
+
+    def _axis(self, dim: int) -> int:
+        if not -self.mean.ndim <= dim < self.mean.ndim:
+            raise OptionError(f"dim={dim} is out of range for shape {tuple(self.shape)}.")
+        return dim % self.mean.ndim
+
+    def _repr_html_(self) -> str:
+        shown = itertools.islice(itertools.product(*map(range, self.shape)), 12)
+        rows = [(list(at), f"{self.mean[at]:.4g}", f"{self.var[at].sqrt():.4g}") for at in shown]
+        more = [("…", "", "")] * (self.mean.numel() > len(rows))
+        return (
+            f"<p>Moments of shape {list(self.shape)}</p>"
+            + Table(("index", "mean", "std"), rows + more).html()
+        )
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def __getitem__(self, index: Any) -> "Moments":
+        mean, var = self.mean[index], self._epistemic[index]
+        plain = all(
+            isinstance(i, int | slice | None) or i is ...
+            for i in (index if isinstance(index, tuple) else [index])
+        )
+        correlation = (
+            None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
+        )
+        aleatoric = None if self._aleatoric is None else self._aleatoric[index]
+        return Moments.trusted(
+            mean,
+            var,
+            correlation,
+            self._link and self._indexed_link(self._link, index),
+            aleatoric,
+            self._scores,
+        )
+
+    def _indexed_link(self, link: Link, index: Any) -> Link:
+        dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
+        if link.dim is not None and dim is None:
+            return Link("sigmoid" if link.kind == "softmax" else "log_sigmoid")
+        return replace(link, dim=dim, logits=None if link.logits is None else link.logits[index])
+
+    def to(self, *args: Any, **kwargs: Any) -> "Moments":
+        """Like `Tensor.to`. Variances stay in at least float32."""
+        mean = self.mean.to(*args, **kwargs)
+        dtype = widened(mean.new_empty(0)).dtype
+        moved = self._mapped(lambda t: t.to(mean.device, dtype if t.is_floating_point() else None))
+        moved.mean = mean
+        return moved
+
+    def detach(self) -> "Moments":
+        return self._mapped(Tensor.detach)
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Moments":
+        return pytree.tree_map_only(Tensor, function, self)
+
+    def __repr__(self) -> str:
+        fields = {"mean": self.mean, "std": self.std}
+        if self._aleatoric is not None:
+            fields |= {"epistemic_var": self._epistemic, "aleatoric_var": self._aleatoric}
+        lines = (
+            f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3))
+            for name, value in fields.items()
+        )
+        return "\n".join(["Moments(", *lines, ")"])
+
+
+def concatenated(parts: Sequence[Moments]) -> Moments:
+    """Results of separate calls, joined along their first axis."""
+    first, link = parts[0], parts[0]._link
+    if link is not None and link.logits is not None:
+        link = replace(link, logits=concatenated([part._logits() for part in parts]))
+    independent = all(part.is_independent for part in parts)
+    correlation = (
+        None
+        if independent
+        else joined([part._structure for part in parts], [part._epistemic for part in parts])
+    )
+    mean, var = torch.cat([part.mean for part in parts]), torch.cat([part._epistemic for part in parts])
+    aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
+    return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
+
+
+def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
+    link = moments._link
+    parts = {
+        "mean": moments.mean,
+        "var": moments._epistemic,
+        "correlation": moments._correlation,
+        "aleatoric_var": moments._aleatoric,
+        "logits": None if link is None else link.logits,
+        "scores": moments._scores,
+    }
+    present = {name: part for name, part in parts.items() if part is not None}
+    return list(present.values()), (tuple(present), None if link is None else (link.kind, link.dim))
+
+
+def _unflatten(children: Any, context: Any) -> Moments:
+    names, link = context
+    parts = dict(zip(names, children, strict=True))
+    linked = None if link is None else Link(link[0], link[1], parts.get("logits"))
+    return Moments.trusted(
+        parts["mean"],
+        parts["var"],
+        parts.get("correlation"),
+        linked,
+        parts.get("aleatoric_var"),
+        parts.get("scores"),
+    )
+
+
+register_container(Moments, _flatten, _unflatten)

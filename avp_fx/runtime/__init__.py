@@ -1,0 +1,1 @@
+"""One call: finding its capture, and running it."""

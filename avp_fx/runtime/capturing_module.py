@@ -1,0 +1,253 @@
+"""A module that captures its model at the first call, and again whenever a capture stops applying."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.core import private, structure
+from avp_fx.core.errors import CaptureError, OptionError
+from avp_fx.core.options import require_fraction
+from avp_fx.passes.capture.export import Call, Captured, capture
+from avp_fx.passes.capture.modes import Modes
+from avp_fx.results.result import Moments
+from avp_fx.runtime.noisy_view import modes_for, plain, require_module
+from avp_fx.runtime.watching import Watch
+
+# Export and tracing keep global state.
+_CAPTURING = threading.RLock()
+_MOST_REMEMBERED_SHAPES = 1024
+
+
+Run = Callable[[Sequence[Tensor]], Any]
+
+
+class Program(Protocol):
+    @property
+    def accepts(self) -> Callable[[Sequence[Tensor]], bool]:
+        """Whether what capture assumed about shapes holds for some inputs."""
+
+    @property
+    def portable(self) -> Run:
+        """What an outer `torch.export` or `torch.compile` traces."""
+
+    def for_shapes(self, tensors: Sequence[Tensor]) -> Run: ...
+
+
+@dataclass
+class _Entry:
+    program: Any
+    watch: Watch | None
+    shapes: list[torch.Size]
+    portable: Any = None
+
+    def is_stale(self) -> bool:
+        return self.watch is not None and self.watch.changed()
+
+
+@dataclass(slots=True)
+class _Cache:
+    """Captures cannot be copied or pickled; a copy of the module makes its own."""
+
+    by_signature: dict[Any, list[_Entry]] = field(default_factory=dict)
+    by_shapes: dict[Any, tuple[_Entry, Run]] = field(default_factory=dict)
+    traced: list[_Entry] = field(default_factory=list)
+    """Those that an outer `torch.compile` has used."""
+    latest: Any = None
+    warned: bool = False
+
+    def __reduce__(self) -> Any:
+        return _Cache, ()
+
+
+class Specializing(nn.Module):
+    select: Callable[[Any], Any] | None
+    snapshot: nn.Module | None
+    """A copy that stands in for the model, and never changes."""
+    cache: _Cache
+
+    def __init__(
+        self,
+        model: nn.Module,
+        compile: bool | None,
+        select: Callable[[Any], Any] | None,
+        rates: Mapping[str, float] | None,
+    ) -> None:
+        super().__init__()
+        require_module(model)
+        if not isinstance(compile, bool | None):
+            raise OptionError(f"compile={compile!r} must be True, False or None.")
+        if select is not None and not callable(select):
+            raise OptionError("select must be a function of the model's output.")
+        if not isinstance(rates, Mapping | None):
+            raise OptionError('rates must map patterns of module names to rates, as in {"encoder.*": 0.2}.')
+        for pattern, rate in (rates or {}).items():
+            require_fraction(f"rates[{pattern!r}]", rate)
+        self.model = model
+        self.compiles, self.rates = compile, dict(rates or {})
+        # Not a child, even if it is a module: the state is the model's alone.
+        vars(self)["select"] = select
+        self.use(None)
+
+    def use(self, snapshot: nn.Module | None) -> None:
+        vars(self).update(snapshot=snapshot, cache=_Cache())
+
+    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Program:
+        raise NotImplementedError
+
+    # Not inherited: while one thread captures, export replaces nn.Module's for every thread.
+    __call__ = nn.Module.__call__
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._compiled_from_outside(args, kwargs)
+        call = as_call(args, kwargs)
+        if torch.compiler.is_exporting() and any(map(private.is_fake, call.tensors)):
+            return self._exported(call)
+        if not private.any_autocast():
+            return self.prepared(call)(call.tensors)
+        # The rewritten graph chooses its own precision: a variance cannot be kept in float16.
+        with private.no_autocast():
+            return self.prepared(call)(call.tensors)
+
+    def _compiled_from_outside(self, args: Any, kwargs: Any) -> Any:
+        entry = self.cache.traced[_traced_entry(id(self), *structure.as_constants((args, kwargs)))]
+        if entry.watch is not None:
+            entry.watch.guard()
+        inputs = structure.leaves((args, dict(sorted(kwargs.items()))))
+        tensors = [part for x in inputs for part in ((x.mean, x.var) if isinstance(x, Moments) else (x,))]
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            return entry.portable(tensors)
+
+    def _exported(self, call: Call) -> Any:
+        def find() -> Run:
+            blanks = [torch.empty([*map(private.hint, x.shape)], device="meta") for x in call.tensors]
+            for entry in entries:
+                if entry.program.accepts(blanks) and not entry.is_stale():
+                    return entry.program.portable
+            raise CaptureError(
+                "A model cannot be captured during an export. Call the module once on such inputs first, or "
+                "give transform example_inputs."
+            )
+
+        entries = self._entries(call)
+        return _untraced(find)(call.tensors)
+
+    def prepared(self, call: Call) -> Run:
+        cache = self.cache
+        key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
+        found = cache.by_shapes.get(key)
+        if found is None or found[0].is_stale():
+            with _capturing():
+                entry = self._entry(call)
+                cache.latest = entry.program
+                if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
+                    cache.by_shapes.clear()
+                found = cache.by_shapes[key] = entry, entry.program.for_shapes(call.tensors)
+        cache.latest = found[0].program
+        return found[1]
+
+    def _entries(self, call: Call) -> list[_Entry]:
+        signature = call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
+        return self.cache.by_signature.setdefault(signature, [])
+
+    def _entry(self, call: Call) -> _Entry:
+        entries = self._entries(call)
+        entries[:] = [entry for entry in entries if not entry.is_stale()]
+        found = next((entry for entry in entries if entry.program.accepts(call.tensors)), None)
+        if found is None:
+            found = self._captured(call, self.varying(call, [entry.shapes for entry in entries]))
+            entries.append(found)
+        return found
+
+    def _captured(self, call: Call, varying: list[set[int]]) -> _Entry:
+        model = plain(self.source)
+        require_module(model)
+        modes = self.modes(call)
+        captured = capture(model, modes, call, varying, self.select, self.rates)
+        on_gpu = any(x.is_cuda for x in captured.examples)
+        # Inductor takes no sparse tensors.
+        dense = all(x.layout == torch.strided for x in captured.examples)
+        program = self.build(captured, modes, dense and (on_gpu if self.compiles is None else self.compiles))
+        watch = Watch(self.model, captured.constants) if self.snapshot is None else None
+        return _Entry(program, watch, [x.shape for x in call.tensors])
+
+    @property
+    def source(self) -> nn.Module:
+        return self.model if self.snapshot is None else self.snapshot
+
+    def modes(self, call: Call) -> Modes:
+        return modes_for(self.source, *call.arguments(call.tensors, lambda mean, _: mean))
+
+    def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
+        """The batch and the sequence length. Fixed sizes plan better, so others vary only once `seen` to."""
+
+        def is_length(x: Tensor, axis: int) -> bool:
+            return axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
+
+        return [
+            {
+                axis
+                for axis, size in enumerate(x.shape)
+                if is_length(x, axis) or any(s[place][axis] != size for s in seen)
+            }
+            for place, x in enumerate(call.tensors)
+        ]
+
+    def train(self, mode: bool = True) -> Self:
+        """Changes nothing: the noise is always on, and all else is in eval mode."""
+        return self
+
+
+@torch.compiler.assume_constant_result
+def _traced_entry(identity: int, *arguments: Any) -> int:
+    net: Specializing = private.traced_module(identity)
+
+    def find() -> int:
+        with _capturing():
+            entry = net._entry(as_call(*structure.from_constants(*arguments)))
+            entry.portable, net.cache.latest = entry.program.portable, entry.program
+        net.cache.traced.append(entry)
+        return len(net.cache.traced) - 1
+
+    return _untraced(find)
+
+
+def _untraced(function: Callable[[], Any]) -> Any:
+    """Runs it in another thread, where the outer trace neither sees it nor gets in its way."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@contextmanager
+def _capturing() -> Iterator[None]:
+    with _CAPTURING, torch.inference_mode(False), private.any_batch_size():
+        # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
+
+
+def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if not kwargs and all(type(x) is Tensor for x in args):
+        return Call(structure.positional(len(args)), (False,) * len(args), args)
+    inputs, template = structure.split((args, dict(sorted(kwargs.items()))), "input")
+    tensors: list[Tensor] = []
+    for x in inputs:
+        if isinstance(x, Moments) and not x.is_independent:
+            raise CaptureError(
+                "This input's entries are correlated, and an input is taken as independent. Transform the "
+                "two models as one, or pass avp_fx.Moments(x.mean, x.var) to declare the entries independent."
+            )
+        tensors += [x.mean, x.var] if isinstance(x, Moments) else [x]
+    return Call(template, tuple(isinstance(x, Moments) for x in inputs), tensors)

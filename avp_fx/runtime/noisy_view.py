@@ -1,0 +1,112 @@
+"""`stochastic`: a model with all of its noise on, and everything else in eval mode."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.core import private
+from avp_fx.core.cloning import cloned, unwrapped
+from avp_fx.core.errors import CaptureError, OptionError
+from avp_fx.core.private import pytree
+from avp_fx.core.structure import as_constants, from_constants
+from avp_fx.passes.capture.modes import ForcedDropout, Modes, find_modes
+from avp_fx.runtime.watching import Watch
+
+
+class Stochastic(nn.Module):
+    """Shares the weights of `model`, and leaves its flags alone. One call is one sample."""
+
+    def __init__(self, model: nn.Module, modes: Mapping[type, bool]) -> None:
+        super().__init__()
+        self.model, self.overrides = model, dict(modes)
+        self._found: dict[Any, tuple[Watch, Modes]] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced(args, kwargs)
+        modes = self._modes(args, kwargs)
+        with ForcedDropout() if modes.forced else nullcontext():
+            return cloned(self.model, modes.training)[0](*args, **kwargs)
+
+    def _traced(self, args: Any, kwargs: Any) -> Any:
+        # Dynamo only simulates these writes, and guards on the model itself, so the graph is never stale.
+        with private.error_on_graph_break(True):
+            forced, *flags = _flags(id(self), *as_constants((args, kwargs)))
+            modules = list(self.model.modules())
+            before = [module.training for module in modules]
+            all_noise_is_on()
+            for module, flag in zip(modules, flags, strict=True):
+                module.training = flag
+            with ForcedDropout() if forced else nullcontext():
+                output = self.model(*args, **kwargs)
+            for module, flag in zip(modules, before, strict=True):
+                module.training = flag
+        return output
+
+    def _modes(self, args: Any, kwargs: Any) -> Modes:
+        leaves, spec = pytree.tree_flatten((args, kwargs))
+        key = spec, tuple(leaf if isinstance(leaf, bool | str | None) else type(leaf) for leaf in leaves)
+        if key not in self._found or self._found[key][0].changed():
+            self._found[key] = Watch(self.model), modes_for(self, args, kwargs)
+        return self._found[key][1]
+
+    def train(self, mode: bool = True) -> "Stochastic":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found": {}}
+
+
+@torch.compiler.allow_in_graph
+def all_noise_is_on() -> Tensor:
+    """Marks Dynamo's graph for the backend."""
+    return torch.empty(0)
+
+
+@torch.compiler.assume_constant_result
+def _flags(identity: int, *call: Any) -> tuple[bool, ...]:
+    view = private.traced_module(identity)
+    if any(isinstance(module, nn.RNNBase) for module in view.modules()):
+        private.dynamo_config.allow_rnn = True
+    modes = modes_for(view, *from_constants(*call))
+    return modes.forced, *(type(module) in modes.training for module in view.model.modules())
+
+
+def modes_for(model: nn.Module, args: Any, kwargs: Any) -> Modes:
+    def call(clone: nn.Module) -> Any:
+        # The model may write to its inputs.
+        fresh_args, fresh_kwargs = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+        return clone(*fresh_args, **fresh_kwargs)
+
+    return find_modes(plain(model), call, model.overrides if isinstance(model, Stochastic) else {})
+
+
+def plain(model: nn.Module) -> nn.Module:
+    model = unwrapped(model)
+    return plain(model.model) if isinstance(model, Stochastic) else model
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    for name, module in model.named_modules():
+        where = f"The submodule {name!r}" if name else "The model"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f"{where} is TorchScript, which hides its dropout. Pass the original Python module."
+            )
+        if ".quantized" in type(module).__module__:
+            raise CaptureError(f"{where} is quantised, and has no derivative. Pass the floating-point model.")
+
+
+def stochastic(model: nn.Module, *, modes: Mapping[type, bool] | None = None) -> Stochastic:
+    """A view of `model` in which each call is one Monte-Carlo sample, whatever mode `model` is in.
+
+    `modes` sets the train flag of whole classes, where the automatic choice is not the one you want.
+    """
+    require_module(model)
+    inherited = model.overrides if isinstance(model, Stochastic) else {}
+    return Stochastic(model.model if isinstance(model, Stochastic) else model, {**inherited, **(modes or {})})

@@ -1,0 +1,1 @@
+"""Facts about the random nodes: their rules, their dependence and their work."""

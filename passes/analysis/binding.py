@@ -1,0 +1,162 @@
+"""Finds the rule for each random node, and reports every node that has none at once."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core import private
+from avp_fx.core.errors import UnsupportedOpError
+from avp_fx.core.options import Method
+from avp_fx.core.private import pytree
+from avp_fx.passes.editing import (
+    arguments,
+    draws,
+    is_random,
+    origin_name,
+    random_nodes,
+    random_operands,
+    value,
+    whereabouts,
+)
+from avp_fx.rules.fallback import by_autodiff
+from avp_fx.rules.noise import DROP
+from avp_fx.rules.registry import RULES, Rule, is_pointwise
+from avp_fx.rules.selecting import DROPPED_MAX, WINNERS
+from avp_fx.rules.step import Random, Refusal, Step
+
+aten = torch.ops.aten
+_KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
+_PIECEWISE_CONSTANT = {
+    aten.floor,
+    aten.ceil,
+    aten.round,
+    aten.trunc,
+    aten.floor_divide,
+    aten.heaviside,
+    aten.div,
+}
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A node, its rule, and what the rule says about it given shapes alone."""
+
+    rule: Rule
+    call: fx.Node
+    """The node whose arguments the rule takes: itself, or the operator that it is one output of."""
+    step: Step
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        return random_operands(self.call)
+
+
+def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any], silenced: bool = False) -> Step:
+    """`silenced`: as if the step's dropout kept everything."""
+    args: Any = fx.node.map_arg(call.args, load)
+    if silenced and call.target in _KEEP_ARGUMENT:
+        args = [
+            torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)
+        ]
+    return rule(*args, **fx.node.map_arg(call.kwargs, load))
+
+
+def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
+    bound: dict[fx.Node, Bound] = {}
+    failures: dict[str, None] = {}
+    discrete: set[fx.Node] = set()
+
+    def shape_only(node: fx.Node, call: fx.Node) -> Any:
+        is_operand = is_random(node) and node in random_operands(call)
+        return Random(value(node).shape, first_order=method == "taylor") if is_operand else value(node)
+
+    for node in random_nodes(graph):
+        if isinstance(value(node), tuple | list):
+            continue
+        call: Any = node.args[0] if node.target is operator.getitem else node
+        # What follows from a discrete random value would only repeat its cause.
+        follows = not discrete.isdisjoint(call.all_input_nodes)
+        if not (isinstance(value(node), Tensor) and value(node).is_floating_point()):
+            discrete.add(node)
+        if follows:
+            continue
+        try:
+            rule = _rule(node, call)
+            bound[node] = Bound(rule, call, applied(rule, call, partial(shape_only, call=call)))
+        except Refusal as refusal:
+            own = str(getattr(call.target, "__name__", "")).split(".")[0]
+            name = origin_name(call) + (
+                f" (by way of {own})" if own not in origin_name(call) and call.target != WINNERS else ""
+            )
+            failures[f"  - {name} {whereabouts(call)}\n    {refusal}"] = None
+    if failures:
+        raise UnsupportedOpError(
+            "Noise reaches operators that avp_fx cannot propagate it through:\n" + "\n".join(failures) + "\n"
+            "Apply them to the result instead, add a rule with avp_fx.register_rule, "
+            "or use avp_fx.monte_carlo."
+        )
+    return bound
+
+
+def _rule(node: fx.Node, call: fx.Node) -> Rule:
+    result = value(node)
+    if call.target == WINNERS:
+        raise Refusal(
+            "its indices are random; only max_unpool can take them, and only if the windows tile the input"
+        )
+    if not isinstance(result, Tensor) or not result.is_floating_point():
+        raise Refusal(
+            f"it turns a random value into {getattr(result, 'dtype', 'a number')}, which cannot be linearised"
+        )
+    if call.target in RULES:
+        return RULES[call.target]
+    if draws(call):
+        raise Refusal("it draws noise that is neither Bernoulli, Gaussian nor uniform")
+    if getattr(call.target, "overloadpacket", None) in _PIECEWISE_CONSTANT:
+        raise Refusal("it is piecewise constant, so it cannot be linearised")
+
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        results = call.target(*args, **kwargs)  # type: ignore[operator]
+        return results if call is node else results[node.args[1]]
+
+    _require_derivative(function, call)
+    return partial(
+        by_autodiff, function, [_untouched_axes(call, value(x), result) for x in random_operands(call)]
+    )
+
+
+def _require_derivative(function: Callable[..., Tensor], call: fx.Node) -> None:
+    def blank(node: fx.Node) -> Any:
+        return value(node).detach().requires_grad_() if is_random(node) else value(node)
+
+    args, kwargs = fx.node.map_arg((call.args, call.kwargs), blank)
+    inputs = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.requires_grad]
+    try:
+        with torch.enable_grad(), private.fake_mode(inputs):
+            if not isinstance(call.target, private.OpOverload) or not private.has_autograd(call.target):
+                raise NotImplementedError
+            result = function(*args, **kwargs)
+            torch.autograd.grad(result, inputs, torch.ones_like(result), create_graph=True)
+    except (RuntimeError, NotImplementedError) as error:
+        raise Refusal("it has no rule, and no derivative to fall back on") from error
+
+
+def _untouched_axes(call: fx.Node, operand: Tensor, result: Tensor) -> dict[int, int]:
+    """The axes that an operator without a rule leaves apart, as far as its signature tells."""
+    axes = range(-operand.ndim, 0)
+    if is_pointwise(call.target):
+        return {axis: axis for axis in axes}
+    dim = arguments(call).get("dim")
+    if (
+        not isinstance(dim, int)
+        or call.target == aten.renorm.default
+        or operand.ndim - result.ndim not in (0, 1)
+    ):
+        return {}
+    along = dim % operand.ndim - operand.ndim
+    return {axis + (axis < along) * (operand.ndim - result.ndim): axis for axis in axes if axis != along}

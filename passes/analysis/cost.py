@@ -1,0 +1,163 @@
+"""The work and memory of a graph, from its shapes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core.private import TorchDispatchMode, expression, hint, pytree
+from avp_fx.estimators.heuristics import ENTRY_WORK, LAUNCH_WORK
+from avp_fx.passes.editing import is_random, reads_values, storage_of, value
+from avp_fx.rules.attention import ATTENTION
+from avp_fx.rules.recurrent import RECURRENT
+from avp_fx.rules.selecting import MAX_POOLS
+
+aten = torch.ops.aten
+_CONVOLUTIONS = {aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d}
+_TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
+_PRODUCTS = {aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.logsumexp, aten.adaptive_avg_pool2d, aten.avg_pool2d}
+_REDUCTIONS |= {op.overloadpacket for op in MAX_POOLS}
+# One node of these holds many products.
+_FUSED = {op.overloadpacket for op in (*RECURRENT, ATTENTION)} | {aten.einsum, aten.tensordot, aten.bilinear}
+_FUSED |= {aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell}
+
+
+class Work(NamedTuple):
+    """At the example's shapes."""
+
+    arithmetic: int = 0
+    """In multiply-adds."""
+    kernels: int = 0
+
+    def per_row(self, rows: int) -> float:
+        return self.arithmetic / rows + self.kernels * LAUNCH_WORK
+
+
+def entries(tensor: Tensor) -> int:
+    return math.prod(map(hint, tensor.shape))
+
+
+def is_product(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
+
+
+def _allocated(node: fx.Node) -> list[Tensor]:
+    if node.op != "call_function" or storage_of(node) is not node:
+        return []
+    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+
+
+def work(node: fx.Node) -> Work:
+    if not (results := _allocated(node)):
+        return Work()
+    if getattr(node.target, "overloadpacket", None) not in _FUSED:
+        return Work(
+            _arithmetic(node.target, fx.node.map_arg(node.args, lambda x: x.meta.get("val")), results[0]), 1
+        )
+
+    def blank(x: Any) -> Any:
+        return (
+            x
+            if not isinstance(x, Tensor)
+            else torch.empty([*map(hint, x.shape)], dtype=x.dtype, device="meta")
+        )
+
+    args, kwargs = pytree.tree_map(blank, value((node.args, node.kwargs)))
+    with _Counting() as counted:
+        node.target(*args, **kwargs)  # type: ignore[operator]
+    return counted.work
+
+
+class _Counting(TorchDispatchMode):
+    work = Work()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if isinstance(result, Tensor) and not op.is_view:
+            self.work = Work(self.work.arithmetic + _arithmetic(op, args, result), self.work.kernels + 1)
+        return result
+
+
+def _arithmetic(op: Any, args: Any, result: Tensor) -> int:
+    family, size = getattr(op, "overloadpacket", None), entries(result)
+    if family in _CONVOLUTIONS | _TRANSPOSED:
+        read = entries(args[0]) if family in _TRANSPOSED or (family == aten.convolution and args[6]) else size
+        return read * entries(args[1]) // hint(args[1].shape[0]) + size * ENTRY_WORK
+    if family in _PRODUCTS:
+        return size * (hint(args[family in (aten.addmm, aten.baddbmm)].shape[-1]) + ENTRY_WORK)
+    if family == aten._trilinear:
+        return size * entries(args[1][0])
+    return (entries(args[0]) if family in _REDUCTIONS else size) * ENTRY_WORK
+
+
+def transpose_ratio(node: fx.Node) -> float:
+    """A convolution's transpose is one over its input's positions, unless it has a stride."""
+    if node.target != aten.convolution.default or node.args[6] or set(node.args[3]) != {1}:  # type: ignore[arg-type]
+        return 1.0
+    before, after = (math.prod(map(hint, value(x).shape[2:])) for x in (node.args[0], node))
+    return before / max(1, after)
+
+
+def total_work(nodes: Iterable[fx.Node]) -> Work:
+    return Work(*map(sum, zip(*map(work, nodes), strict=True)))
+
+
+def forward_work(graph: fx.Graph, weights: int, fixed_only: bool = False) -> Work:
+    """Of what follows from the inputs, which come after the `weights`. The rest would not grow with a batch."""
+    reached = set(graph.find_nodes(op="placeholder")[weights:])
+    for node in graph.nodes:
+        if is_random(node) or (reads_values(node) and not reached.isdisjoint(node.all_input_nodes)):
+            reached.add(node)
+    return total_work(node for node in reached if not (fixed_only and is_random(node)))
+
+
+def largest_fixed(graph: fx.Graph) -> int:
+    """The bytes of the largest tensor, not counting its symbolic sizes."""
+    return max(_fixed_bytes(node, x) for node in graph.nodes for x in _allocated(node))
+
+
+class Footprint:
+    """The memory that running a graph takes, for any values of its symbolic sizes."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        last_use = {storage_of(x): node for node in graph.nodes for x in node.all_input_nodes}
+        sizes = {node: [_bytes(node, x) for x in _allocated(node)] for node in graph.nodes}
+        freed: dict[fx.Node, list[tuple[int, sympy.Expr]]] = {node: [] for node in graph.nodes}
+        for node, user in last_use.items():
+            freed[user] += sizes[node]
+        self._events = [(sizes[node], freed[node]) for node in graph.nodes if sizes[node] or freed[node]]
+
+    def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
+        """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""
+
+        @cache
+        def evaluated(size: sympy.Expr) -> int:
+            return int(
+                size.xreplace({symbol: sympy.Integer(symbols.get(symbol, 1)) for symbol in size.free_symbols})
+            )
+
+        alive = peak = largest = 0
+        for made, freed in self._events:
+            new = sum(count * evaluated(size) for count, size in made)
+            peak, largest = max(peak, alive + new), max(largest, new)
+            alive += new - sum(count * evaluated(size) for count, size in freed)
+        return peak, largest
+
+
+def _fixed_bytes(node: fx.Node, tensor: Tensor) -> int:
+    return (
+        math.prod(size for size in tensor.shape if isinstance(size, int))
+        * (node.meta.get("dtype") or tensor.dtype).itemsize
+    )
+
+
+def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
+    """As a number times a symbolic factor, of which a graph has few."""
+    return _fixed_bytes(node, tensor), sympy.Mul(
+        *(expression(size) for size in tensor.shape if not isinstance(size, int))
+    )

@@ -1,0 +1,251 @@
+"""Works out what each random node depends on, and which of its entries are independent.
+
+Entries with different values of some index are independent if that index can be followed back,
+through every path, to an index of each source, without any operator mixing it on the way.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from itertools import combinations
+from typing import NamedTuple
+
+import networkx as nx
+import sympy
+from torch import fx
+
+from avp_fx.core import private
+from avp_fx.passes.analysis.binding import Bound
+from avp_fx.passes.editing import value
+from avp_fx.rules.selecting import DROPPED_MAX
+from avp_fx.rules.step import Reads
+
+Shape = tuple[sympy.Expr, ...]
+_ONE = sympy.Integer(1)
+
+
+class Index(NamedTuple):
+    """Part of an axis, since reshapes merge and split them: position // inner % size."""
+
+    axis: int
+    inner: sympy.Expr
+    size: sympy.Expr
+
+
+class Trail(NamedTuple):
+    """Where a followed index lies in one node, and the steps that renumbered it on the way there."""
+
+    indices: tuple[Index, ...]
+    renumbered: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`Rows`, in symbolic sizes."""
+
+    parts: tuple[Shape, ...]
+    positions: tuple[int, ...]
+
+    def block(self, without: Iterable[int] = ()) -> sympy.Expr:
+        """How many entries one row has, not counting along some axes."""
+        axes = [axis - len(self.parts) for axis, parts in enumerate(self.parts) for _ in parts]
+        sizes = [size for parts in self.parts for size in parts]
+        skipped = set(without)
+        return math.prod(
+            (n for i, n in enumerate(sizes) if i not in self.positions and axes[i] not in skipped), start=_ONE
+        )
+
+    @property
+    def row_axes(self) -> set[int]:
+        axes = [axis - len(self.parts) for axis, parts in enumerate(self.parts) for _ in parts]
+        return {axes[place] for place in self.positions}
+
+
+def shape_of(node: fx.Node) -> Shape:
+    return tuple(private.expression(size) for size in value(node).shape)
+
+
+class Dependence:
+    """Facts about the random nodes, which are numbered in the order of the graph."""
+
+    def __init__(self, bound: Mapping[fx.Node, Bound], outputs: Sequence[fx.Node]) -> None:
+        self.nodes = list(bound)
+        self.number = {node: number for number, node in enumerate(self.nodes)}
+        self.bound = [bound[node] for node in self.nodes]
+        self.steps = [entry.step for entry in self.bound]
+        self.operands = [tuple(self.number[x] for x in entry.operands) for entry in self.bound]
+        self.shapes = [shape_of(node) for node in self.nodes]
+        self.outputs = list(dict.fromkeys(self.number[node] for node in outputs))
+        self.graph: nx.DiGraph[int] = nx.DiGraph()
+        self.graph.add_nodes_from(range(len(self.nodes)))
+        self.graph.add_edges_from((x, n) for n, operands in enumerate(self.operands) for x in operands)
+        self.sources: list[frozenset[int]] = []
+        for number, step in enumerate(self.steps):
+            own = frozenset([number] if step.kind == "noise" else [])
+            self.sources.append(own.union(*(self.sources[x] for x in self.operands[number])))
+        self.is_independent = cache(self._is_independent)
+
+    def upstream(self, numbers: Iterable[int]) -> set[int]:
+        return {found for n in numbers for found in (n, *nx.ancestors(self.graph, n))}
+
+    def site_of(self, number: int) -> int | None:
+        """The noise site whose masks the step reads: itself, or the one before a pool of dropped values."""
+        if self.steps[number].kind == "noise":
+            return number
+        return max(self.sources[number]) if self.nodes[number].target == DROPPED_MAX else None
+
+    def _is_independent(self, number: int, axis: int) -> bool:
+        """Whether entries at different places along `axis` are independent."""
+        return (
+            self.shapes[number][axis] == 1 or self._followed({number: self._whole(number, axis)}) is not None
+        )
+
+    def independent_axes(self, number: int) -> tuple[int, ...]:
+        ndim = len(self.shapes[number])
+        return tuple(axis for axis in range(ndim) if self.is_independent(number, axis - ndim))
+
+    def sums_correlated(self, number: int) -> bool:
+        """Whether the step adds up entries of one operand that may be correlated."""
+        pairs = zip(self.operands[number], self.steps[number].reads, strict=True)
+        return any(not self.is_independent(x, axis) for x, reads in pairs for axis in reads.summed)
+
+    def operands_share_noise(self, number: int) -> bool:
+        return any(self.sources[a] & self.sources[b] for a, b in combinations(self.operands[number], 2))
+
+    def is_pointwise(self, number: int) -> bool:
+        """Whether each entry comes from the same entry of one operand."""
+        step, shape = self.steps[number], self.shapes[number]
+        if len(step.reads) != 1 or shape != self.shapes[self.operands[number][0]] or step.rough_spread:
+            return False
+        (reads,) = step.reads
+        in_place = dict(reads.carried) == {axis: axis for axis in range(-len(shape), 0)}
+        return in_place and not (reads.summed or reads.renumbered)
+
+    @cached_property
+    def row_count(self) -> int:
+        """In the example."""
+        shape = value(self.nodes[self.outputs[0]]).shape
+        return max(1, math.prod(private.hint(shape[axis]) for axis in self.layouts[self.outputs[0]].row_axes))
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """Where the rows lie in each node: the indices along which all the outputs are independent."""
+        rows: list[dict[int, Trail]] = []
+        for axis in range(len(self.shapes[self.outputs[0]])):
+            for starts in self._row_candidates(axis):
+                trails = self._followed(starts)
+                if trails and all(len(t.indices) == 1 and not t.renumbered for t in trails.values()):
+                    rows.append(trails)
+                    break
+        return [_layout(shape, [row[n].indices[0] for row in rows]) for n, shape in enumerate(self.shapes)]
+
+    def _row_candidates(self, axis: int) -> list[dict[int, Trail]]:
+        """The axis of the first output, and in each other output the first or last axis of that size."""
+        first, *others = self.outputs
+        size = self.shapes[first][axis]
+        matches = [[a for a, n in enumerate(self.shapes[other]) if n == size] for other in others]
+        if size in (0, 1) or not all(matches):
+            return []
+        choices = {tuple(axis if axis in axes else axes[pick] for axes in matches) for pick in (0, -1)}
+        return [
+            {
+                n: self._whole(n, a - len(self.shapes[n]))
+                for n, a in zip(self.outputs, (axis, *choice), strict=True)
+            }
+            for choice in sorted(choices)
+        ]
+
+    def _whole(self, number: int, axis: int) -> Trail:
+        return Trail((Index(axis, _ONE, self.shapes[number][axis]),))
+
+    def _followed(self, starts: Mapping[int, Trail]) -> dict[int, Trail] | None:
+        """The index in every node upstream, or None if it is mixed, shared, or found in two places."""
+        trails, waiting = dict(starts), [-number for number in starts]
+        heapq.heapify(waiting)
+        while waiting:
+            number = -heapq.heappop(waiting)
+            trail, step = trails[number], self.steps[number]
+            if any(index.axis in step.shared for index in trail.indices):
+                return None
+            for place, (operand, reads) in enumerate(zip(self.operands[number], step.reads, strict=True)):
+                pulled = _pulled(trail, reads, self.shapes[number], self.shapes[operand], (number, place))
+                if pulled is None or trails.get(operand, pulled) != pulled:
+                    return None
+                if operand not in trails:
+                    trails[operand] = pulled
+                    heapq.heappush(waiting, -operand)
+        return trails
+
+
+def _pulled(trail: Trail, reads: Reads, shape: Shape, source: Shape, edge: tuple[int, int]) -> Trail | None:
+    indices: list[Index] = []
+    renumbered = trail.renumbered
+    for index in trail.indices:
+        if reads.reshaped:
+            if (parts := _reshaped(index, shape, source)) is None:
+                return None
+            indices += parts
+            continue
+        if (axis := reads.carried.get(index.axis)) is None:
+            return None
+        if index.axis not in reads.renumbered and source[axis] == shape[index.axis]:
+            indices.append(index._replace(axis=axis))
+        elif index.axis not in reads.renumbered and source[axis] == 1:
+            return None
+        else:
+            renumbered += (edge,)
+            indices += [Index(axis, _ONE, source[axis])] if source[axis] != 1 else []
+    return Trail(_merged(indices), renumbered)
+
+
+@lru_cache(maxsize=4096)
+def _quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
+    ratio = whole / part
+    if not ratio.is_integer and ratio.has(sympy.Add):
+        ratio = sympy.cancel(ratio)
+    return ratio if ratio.is_integer else None
+
+
+@lru_cache(maxsize=4096)
+def _reshaped(index: Index, shape: Shape, source: Shape) -> tuple[Index, ...] | None:
+    """The same index of the flat position, as parts of the axes of `source`, outermost first."""
+    low = index.inner * math.prod(shape[len(shape) + index.axis + 1 :])
+    high, stride = low * index.size, _ONE
+    parts: list[Index] = []
+    for axis in range(-1, -len(source) - 1, -1):
+        bottom, top = stride, stride * source[axis]
+        stride = top
+        if source[axis] == 1 or _quotient(bottom, high) or _quotient(low, top):
+            continue
+        start = low if _quotient(low, bottom) else bottom if _quotient(bottom, low) else None
+        end = high if _quotient(top, high) else top if _quotient(high, top) else None
+        if start is None or end is None or (size := _quotient(end, start)) is None:
+            return None
+        parts.insert(0, Index(axis, _quotient(start, bottom), size))
+    return tuple(parts)
+
+
+def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:
+    merged: list[Index] = []
+    for index in indices:
+        if merged and merged[-1].axis == index.axis and merged[-1].inner == index.inner * index.size:
+            index = index._replace(size=index.size * merged.pop().size)
+        merged.append(index)
+    return tuple(merged)
+
+
+def _layout(shape: Shape, rows: Sequence[Index]) -> Layout:
+    parts: list[Shape] = []
+    places: dict[Index, int] = {}
+    for axis, outer in enumerate(shape, -len(shape)):
+        own, split = [index for index in rows if index.axis == axis], []
+        for index in sorted(own, key=lambda i: sum(bool(_quotient(other.inner, i.inner)) for other in own)):
+            if (before := _quotient(outer, index.inner * index.size)) != 1:
+                split.append(before)
+            places[index] = sum(map(len, parts)) + len(split)
+            split.append(index.size)
+            outer = index.inner
+        parts.append((*split, outer) if outer != 1 or not split else tuple(split))
+    return Layout(tuple(parts), tuple(places[index] for index in rows))

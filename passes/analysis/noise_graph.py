@@ -1,0 +1,74 @@
+"""Gathers what the analyses found into the `NoiseGraph` that estimators plan on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from avp_fx.core import private
+from avp_fx.estimators.graph import Node, NoiseGraph
+from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW
+from avp_fx.passes.analysis.cost import Work, entries, is_product, transpose_ratio, work
+from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.analysis.pooling import poolings
+from avp_fx.passes.editing import drop_rate, value
+from avp_fx.rules.noise import DROP
+
+# For a mask whose rate is a tensor, which no plan may depend on.
+_USUAL_RATE = 0.1
+
+
+def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
+    steps, rows, like = facts.steps, facts.row_count, value(facts.nodes[0])
+    sums = [facts.sums_correlated(n) for n in range(len(steps))]
+    shares = [facts.operands_share_noise(n) for n in range(len(steps))]
+    breaks = [
+        a or (b and s.adds_operands) or s.rough_spread for a, b, s in zip(sums, shares, steps, strict=True)
+    ]
+    can_be_exact = any(breaks) and (
+        all(step.kind != "nonlinear" for step in steps)
+        or all(private.hint_of(size, like) <= TINY_ROW for size in {x.block() for x in facts.layouts})
+    )
+
+    def count(size: sympy.Expr) -> float:
+        if not size.is_number and can_be_exact and private.hint_of(size, like) <= MOST_SWEEPS:
+            size = private.fixed_at_hint(size, like)
+        return float(size) if size.is_number else math.inf
+
+    def described(n: int, pooling: Any) -> Node:
+        node, step, operands = facts.nodes[n], steps[n], facts.operands[n]
+        push = work(node) if step.kind != "noise" else Work()
+        # A norm or a softmax takes a few passes, and a product of two random tensors two products.
+        repeats = 1 if step.kind != "nonlinear" else 2 if step.bilinear else 1 + 4 * _sums(step.reads)
+        has_rate = node.target == DROP and not value(node.args[1]).ndim
+        return Node(
+            kind=step.kind,
+            operands=operands,
+            ndim=len(facts.shapes[n]),
+            independent=facts.independent_axes(n),
+            entries=count(facts.layouts[n].block()),
+            variables=count(facts.layouts[n].block(step.shared)),
+            shared=step.shared,
+            drop_rate=(drop_rate(node) or _USUAL_RATE) if has_rate else None,
+            combines_correlated=sums[n] or shares[n],
+            breaks_diagonal=breaks[n],
+            masks_correlated=any(not facts.is_independent(x, axis) for x in operands for axis in step.shared),
+            pointwise=facts.is_pointwise(n),
+            bilinear=step.bilinear,
+            matrix_axis=min(step.reads[0].summed) if step.has_matrix else None,
+            is_product=is_product(node),
+            pooling=pooling,
+            size=entries(value(node)) / rows,
+            push_work=repeats * push.arithmetic / rows,
+            pull_work=repeats * push.arithmetic / rows * transpose_ratio(node),
+            push_kernels=repeats * push.kernels,
+            grid_points=step.grid_points,
+        )
+
+    nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
+    return NoiseGraph(nodes, tuple(facts.outputs), forward.per_row(rows), fixed.per_row(rows))
+
+
+def _sums(reads: Sequence[Any]) -> bool:
+    return any(operand.summed for operand in reads)

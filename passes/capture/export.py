@@ -1,0 +1,182 @@
+"""Turns a model and one call of it into a functional ATen graph that holds all of its noise."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
+
+from avp_fx.core import private
+from avp_fx.core.cloning import cloned
+from avp_fx.core.errors import AvpError, CaptureError
+from avp_fx.core.structure import Template, split
+from avp_fx.passes import editing
+from avp_fx.passes.capture import sites
+from avp_fx.passes.capture.modes import ForcedDropout, Modes
+from avp_fx.rules.noise import gaussian
+from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
+
+Slot = tuple[dict[str, Tensor], str]
+"""Where a weight lives: a table of the user's model, and its key there."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call's arguments. Each uncertain input stands in `tensors` as its mean, then its variance."""
+
+    template: Template
+    uncertain: tuple[bool, ...]
+    tensors: Sequence[Tensor]
+
+    def arguments(self, tensors: Sequence[Tensor], draw: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        queue = iter(tensors)
+        return self.template.filled(
+            draw(next(queue), next(queue)) if two else next(queue) for two in self.uncertain
+        )
+
+
+@dataclass(frozen=True)
+class Captured:
+    module: fx.GraphModule
+    """Takes the tensors in `slots`, then the call's, and returns the tensors of the output."""
+    slots: Sequence[Slot]
+    constants: Collection[Tensor]
+    output: Template
+
+    @property
+    def examples(self) -> list[Tensor]:
+        return [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.examples[len(self.slots) :]
+
+    def weights(self) -> list[Tensor]:
+        """As they are now."""
+        return [table[name] for table, name in self.slots]
+
+    def symbols(self, tensors: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
+        """The value of each symbolic size, in a call with these inputs."""
+        pairs = (
+            pair
+            for example, x in zip(self.inputs, tensors, strict=True)
+            for pair in zip(example.shape, x.shape, strict=True)
+        )
+        return {symbol: size for traced, size in pairs if (symbol := private.expression(traced)).is_symbol}
+
+
+class _Exportable(TorchFunctionMode):
+    """Export follows neither `.data`, through which Bayesian layers often draw noise, nor sparse products."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if func in PRODUCTS and len(args) == 2 and [x.layout for x in args].count(torch.strided) == 1:
+            return as_sparse_product(*args)
+        return func(*args, **(kwargs or {}))
+
+
+class _Flat(nn.Module):
+    def __init__(self, model: nn.Module, run: Callable[..., list[Tensor]]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        return self.run(self.model, tensors)
+
+
+def capture(
+    model: nn.Module,
+    modes: Modes,
+    call: Call,
+    varying: Sequence[Collection[int]],
+    select: Callable[[Any], Any] | None,
+    rates: Mapping[str, float],
+) -> Captured:
+    """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
+    clone, originals = cloned(model, modes.training)
+    templates: list[Template] = []
+
+    def run(module: nn.Module, tensors: Sequence[Tensor]) -> list[Tensor]:
+        args, kwargs = call.arguments(tensors, _perturbed)
+        with _Exportable(), ForcedDropout() if modes.forced else nullcontext():
+            output = module(*args, **kwargs)
+        results, template = split(output if select is None else select(output), "output")
+        templates.append(template)
+        return results
+
+    flat = _Flat(clone, run)
+    examples = tuple(_example(tensor) for tensor in call.tensors)
+    shapes = [
+        {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
+        for x, axes in zip(examples, varying, strict=True)
+    ]
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
+            program = torch.export.export(
+                flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False
+            )
+            rules = sites.Rates(rates)
+            sites.expose_dropout(program.graph_module, rules)
+            program = program.run_decompositions({})
+    except AvpError:
+        raise
+    except Exception as error:
+        raise CaptureError(_explained(error)) from error
+
+    module, signature = program.graph_module, program.graph_signature
+    output = module.graph.output_node()
+    returned = zip(output.args[0], signature.output_specs, strict=True)
+    output.args = ([node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],)
+    private.resume_guards([node.meta["val"] for node in module.graph.find_nodes(op="placeholder")])
+    editing.tidy(module.graph)
+    sites.expose_draws(module, rules)
+
+    constants = {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
+    slots: list[Slot] = []
+    for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            continue
+        if not node.users:
+            module.graph.erase_node(node)
+        elif spec.kind == InputKind.CONSTANT_TENSOR:
+            slots.append((constants, str(spec.target)))
+        else:
+            path, _, name = str(spec.target).rpartition(".")
+            owner = originals[flat.get_submodule(path)]
+            slots.append((private.tables(owner)[spec.kind == InputKind.BUFFER], name))
+    return Captured(module, slots, list(constants.values()), templates[-1])
+
+
+def _example(tensor: Tensor) -> Tensor:
+    # A copy, because export merges inputs that are one tensor.
+    return tensor.detach().clone(
+        memory_format=torch.contiguous_format if tensor.layout == torch.strided else None
+    )
+
+
+def _perturbed(mean: Tensor, var: Tensor) -> Tensor:
+    return mean + (gaussian(var) * (var + 1e-30).sqrt()).to(mean.dtype)
+
+
+def _explained(error: Exception) -> str:
+    line = editing.source_line("".join(traceback.format_tb(error.__traceback__)))
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        return (
+            f"The model branches on a tensor's value, which one graph cannot hold ({line}). "
+            "Compute both sides and choose with torch.where, or take the branch outside the model. "
+            "avp_fx.stochastic(model) samples it as it is."
+        )
+    return (
+        f"torch.export could not capture the model ({line}): {type(error).__name__}: "
+        f"{next(iter(str(error).splitlines()), '')}\n"
+        "Rewrite that line with tensor operations. avp_fx.stochastic(model) samples the model as it is."
+    )

@@ -1,0 +1,134 @@
+"""Rewrites every way of drawing noise as `drop`, `gaussian` or `uniform`, and applies `rates`."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core.errors import NoNoiseError, OptionError
+from avp_fx.passes.editing import (
+    arguments,
+    emit,
+    is_random,
+    module_path,
+    replace,
+    site_name,
+    substitute,
+    tidy,
+    value_users,
+)
+from avp_fx.rules.attention import ATTENTION, attention
+from avp_fx.rules.noise import DROP, NOISE, UNIFORM, drop
+from avp_fx.rules.recurrent import RECURRENT, by_layer
+from avp_fx.rules.sources import DRAWS, DROPOUTS, coin
+
+aten = torch.ops.aten
+
+
+class Rates:
+    """Patterns of module names. One covers the modules inside those it matches, and the last one wins."""
+
+    def __init__(self, rates: Mapping[str, float]) -> None:
+        self._rates, self._unused = rates, set(rates)
+        self._seen: dict[str, None] = {}
+
+    def of(self, node: fx.Node) -> float | None:
+        path = site_name(node)
+        names = list(accumulate(path.split("."), "{}.{}".format))
+        matches = [pattern for pattern in self._rates if any(fnmatchcase(name, pattern) for name in names)]
+        if path == "input" and not module_path(node):
+            # A wildcard is meant for the model's own sites.
+            matches = [pattern for pattern in matches if pattern == path]
+        self._unused -= set(matches)
+        self._seen[path] = None
+        return self._rates[matches[-1]] if matches else None
+
+    def require_all_used(self) -> None:
+        if self._unused:
+            raise OptionError(
+                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}."
+            )
+
+
+def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
+    """Runs before functionalisation, which would lose the dropout inside fused operators."""
+    for module in root.modules():
+        if not isinstance(module, fx.GraphModule):
+            continue
+        for node in list(module.graph.nodes):
+            if node.target == ATTENTION and arguments(node)["dropout_p"]:
+                substitute(node, attention)
+            elif node.target in RECURRENT and arguments(node)["num_layers"] > 1:
+                substitute(node, partial(by_layer, node.target))
+        for node in list(module.graph.nodes):
+            if node.target in DROPOUTS:
+                x, p, train = arguments(node).values()
+                rate = rates.of(node) if train else None
+                replace(node, emit(node, DROPOUTS[node.target], x, p if rate is None else rate, train))
+        module.recompile()
+
+
+def expose_draws(module: fx.GraphModule, rates: Rates) -> None:
+    graph = module.graph
+    for node in list(graph.nodes):
+        if str(node.target).startswith("aten._assert") or str(node.target).startswith("aten.sym_constrain"):
+            graph.erase_node(node)
+    dropouts = {node for node in graph.nodes if node.target == DROP}
+    for node in list(graph.nodes):
+        if node.target in DRAWS:
+            substitute(node, DRAWS[node.target])
+    tidy(graph)
+    for node in graph.find_nodes(op="call_function", target=UNIFORM):
+        _as_coin(node)
+    tidy(graph)
+    for node in list(graph.nodes):
+        if node.target in NOISE and node not in dropouts and (rate := rates.of(node)) is not None:
+            substitute(node, partial(_at_rate, node.target, rate))
+    tidy(graph)
+    rates.require_all_used()
+    if not any(map(is_random, graph.output_node().all_input_nodes)):
+        raise NoNoiseError(
+            "No noise reaches the model's output: it has no dropout, or every rate is 0 or 1. Add some with "
+            "avp_fx.add_dropout(model, p, before=...), or pass an avp_fx.Moments as an uncertain input."
+        )
+
+
+def _at_rate(op: Any, rate: float, x: Tensor, *rest: Any) -> Any:
+    if op == DROP:
+        return drop(x, rest[0].new_full((), 1 - rate), rest[1]) if 0 < rate < 1 else x * (1 - rate)
+    return NotImplemented if rate else torch.full_like(x, 0.5 if op == UNIFORM else 0.0)
+
+
+def _as_coin(node: fx.Node) -> None:
+    """Recognises `rand < p`, `rand > p` and `floor(rand + p)` as the Bernoulli masks that they are."""
+    like = node.args[0]
+    shift: Any = 0
+    while len(users := value_users(node)) == 1:
+        user, name = users[0], getattr(users[0].target, "overloadpacket", None)
+        others = [argument for argument in user.args if argument is not node]
+        if any(map(is_random, others)) or user.meta["val"].shape != node.meta["val"].shape:
+            return None
+        if name == aten.floor and shift is not None and not isinstance(shift, int):
+            return replace(
+                user, emit(user, lambda x, p, dtype=user.meta["val"].dtype: coin(x.to(dtype), p), like, shift)
+            )
+        if name in (aten.lt, aten.le, aten.gt, aten.ge) and isinstance(shift, int):
+            below = (name in (aten.lt, aten.le)) == (user.args[0] is node)
+            return replace(
+                user,
+                emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0]),
+            )
+        if name == aten.add and isinstance(shift, int) and not user.kwargs and _is_fraction(others[0]):
+            shift = others[0]
+        elif name not in (aten._to_copy, aten.clone, aten.detach, aten.alias):
+            return None
+        node = user
+    return None
+
+
+def _is_fraction(number: Any) -> bool:
+    return isinstance(number, float) and 0 <= number <= 1

@@ -1,0 +1,71 @@
+"""Evaluates, once, the parts of a graph that no call can change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core import private
+from avp_fx.passes.analysis.cost import entries
+from avp_fx.passes.editing import copied
+
+# A larger value is cheaper to rebuild than to keep, unless it is no larger than what it came from.
+_MOST_BYTES = 2**23
+
+
+def fold_constants(module: fx.GraphModule, frozen: Mapping[int, Tensor]) -> fx.GraphModule:
+    """`frozen` gives the values of some inputs, by position; the result no longer takes those."""
+    folded = copied(module)
+    graph = folded.graph
+    inputs = graph.find_nodes(op="placeholder")
+    known: dict[fx.Node, Any] = {inputs[place]: tensor for place, tensor in frozen.items()}
+    given = set(known)
+    constant = set(known)
+    for node in graph.nodes:
+        if node.op in ("call_function", "get_attr") and constant.issuperset(node.all_input_nodes):
+            constant.add(node)
+
+    interpreter = fx.Interpreter(folded)
+    interpreter.env = known
+    stored = {node for node in constant if node in given or _worth_storing(node)}
+    returned = set(graph.output_node().all_input_nodes)
+    needed = set(returned)
+    kept = []
+    for node in reversed(graph.nodes):
+        # A caller may write to what is returned, so that is never a stored tensor itself.
+        if node in needed and node in stored and (node not in returned or node in given):
+            kept.append(node)
+        elif node in needed:
+            needed.update(node.all_input_nodes)
+    wanted = set(kept)
+    for node in reversed(graph.nodes):
+        if node in wanted:
+            wanted.update(node.all_input_nodes)
+    with torch.no_grad():
+        for node in graph.nodes:
+            if node in wanted and node not in known:
+                known[node] = interpreter.run_node(node)
+    for node in kept:
+        name = f"constant_{node.name}"
+        folded.register_buffer(name, known[node], persistent=False)
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            node.replace_all_uses_with(graph.get_attr(name), propagate_meta=True)
+    graph.eliminate_dead_code()
+    for node in given:
+        graph.erase_node(node)
+    return private.graph_module(folded, graph)
+
+
+def _worth_storing(node: fx.Node) -> bool:
+    def size(of: fx.Node) -> int:
+        result = of.meta.get("val")
+        return entries(result) * result.element_size() if isinstance(result, Tensor) else 0
+
+    if (
+        node.op == "get_attr"
+        or not isinstance(node.meta.get("val"), Tensor)
+        or node.target == torch.ops.aten.expand.default
+    ):
+        return False
+    return size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)

@@ -1,0 +1,201 @@
+"""Faster spellings of the same arithmetic, chosen while the rewritten graph is traced and just after."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core.layout import memory_order, restored, stored_axes
+from avp_fx.core.private import hint
+from avp_fx.passes.editing import value
+from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
+
+aten = torch.ops.aten
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution}
+_STRIDED = {
+    aten.as_strided.default,
+    aten.as_strided_scatter.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+}
+
+
+def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
+    """For the convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
+    convolved: dict[fx.Node, int] = {}
+    for node in [] if any(node.target in _STRIDED for node in graph.nodes) else list(graph.nodes):
+        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
+            x: Any = node.args[0]
+            if value(x).ndim == value(node.args[1]).ndim and (layout := _CHANNELS_LAST.get(value(x).ndim)):
+                with graph.inserting_before(node):
+                    arranged = graph.call_function(aten.contiguous.default, (x,), {"memory_format": layout})
+                arranged.meta["val"] = value(x)
+                node.update_arg(0, arranged)
+                convolved[node] = value(x).ndim
+        elif found := [convolved[x] for x in node.all_input_nodes if x in convolved]:
+            convolved[node] = found[0]
+
+    def example(node: fx.Node) -> Any:
+        if not isinstance(x := value(node), Tensor):
+            return x
+        if node not in convolved or x.ndim < convolved[node]:
+            return x.detach()
+        channels = 1 - convolved[node]
+        return x.new_empty(x.movedim(channels, -1).shape).movedim(-1, channels)
+
+    return [example(node) for node in results]
+
+
+def free_layouts(graph: fx.Graph) -> None:
+    """Strides at run time need not be those traced: a view may have to copy, and a copy may not."""
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in (
+            None,
+            torch.preserve_format,
+        ):
+            node.target = aten.contiguous.default
+
+
+def _channels_last(x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    layout = _CHANNELS_LAST.get(x.ndim)
+    if layout is None or hint(x.stride(1)) == 1 or hint(x.shape[1]) == 1:
+        return NotImplemented
+    return aten.convolution.default(x.clone(memory_format=layout), weight, *settings)
+
+
+def _transposed_convolution(
+    cotangent: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    _: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    extra: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """The gradient by the input alone, as a convolution that does not keep that input alive."""
+    if list(wanted) != [True, False, False]:
+        return NotImplemented
+    reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    margins = [r - p for r, p in zip(reach, padding, strict=True)]
+    zeros = [0] * len(stride)
+    if transposed:
+        pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, False, zeros, groups)
+        pulled = pulled[(..., *(slice(n) for n in x.shape[2:]))] if any(extra) else pulled
+    elif set(stride) == {1} and min(margins) >= 0:
+        mirrored = (
+            weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+        )
+        pulled = aten.convolution(cotangent, mirrored, None, stride, margins, dilation, False, zeros, groups)
+    else:
+        sizes = zip(x.shape[2:], cotangent.shape[2:], stride, padding, reach, strict=True)
+        spare = [n - ((m - 1) * s - 2 * p + r + 1) for n, m, s, p, r in sizes]
+        pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, True, spare, groups)
+    return pulled, None, None
+
+
+def _separable(
+    cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]
+) -> Tensor:
+    """The transpose of an operator that treats each axis of space alike: a matrix for each, read off it.
+
+    PyTorch's own derivatives of these take no symbolic sizes, or have no ONNX form.
+    """
+    space = len(sizes)
+    for axis, size in enumerate(sizes):
+
+        def only(values: Sequence[Any], neutral: Any, axis: int = axis) -> list[Any]:
+            # Always on the last axis: antialiasing is wrong on an image that is one pixel wide.
+            return [*[neutral] * (space - 1), values[axis]]
+
+        identity = torch.eye(size, dtype=cotangent.dtype, device=cotangent.device)
+        matrix = along(identity.reshape(1, size, *only(sizes, 1)), only).reshape(size, -1)
+        cotangent = (cotangent.movedim(axis - space, -1) @ matrix.T).movedim(-1, axis - space)
+    return cotangent
+
+
+def _transposed_resampling(
+    op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any
+) -> Tensor:
+    corners = [setting for setting in settings if isinstance(setting, bool)]
+    scales = [*settings[len(corners) :], *[None] * len(size)]
+    return _separable(
+        cotangent, original[2:], lambda x, only: op(x, only(size, 1), *corners, *only(scales, None))
+    )
+
+
+def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
+    kernel, stride, padding = (
+        per_axis(sizes, space) for sizes in (window[0], window[1] or window[0], window[2])
+    )
+    *flags, divisor = window[3:]
+
+    def along(identity: Tensor, only: Any) -> Tensor:
+        return op(identity, only(kernel, 1), only(stride, 1), only(padding, 0), *flags, divisor and 1)
+
+    return _separable(cotangent, x.shape[-space:], along) / (divisor or 1)
+
+
+def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor) -> Tensor:
+    return _separable(
+        cotangent, x.shape[-space:], lambda identity, only: op(identity, only(cotangent.shape[-space:], 1))
+    )
+
+
+def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
+    """This and the next three would return the default layout, whatever their operands'."""
+    like = max(parts, key=lambda part: len(stored_axes(part)))
+    if any(part.ndim != like.ndim for part in parts) or not (order := memory_order(like, like.ndim)):
+        return NotImplemented
+    return restored(torch.cat([part.permute(order) for part in parts], order.index(dim % like.ndim)), order)
+
+
+def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **settings: Any) -> Any:
+    if not dims or not (order := memory_order(x, x.ndim)):
+        return NotImplemented
+    total = restored(
+        x.permute(order).sum([order.index(dim % x.ndim) for dim in dims], True, **settings), order
+    )
+    return total if keepdim else total.squeeze(list(dims))
+
+
+def _pad(x: Tensor, pad: Sequence[int], fill: float = 0) -> Any:
+    if not (order := memory_order(x, x.ndim)):
+        return NotImplemented
+    sides = [*pad, *[0] * (2 * x.ndim - len(pad))]
+    moved = [sides[2 * (x.ndim - 1 - axis) + side] for axis in reversed(order) for side in (0, 1)]
+    return restored(aten.constant_pad_nd(x.permute(order), moved, fill), order)
+
+
+def _scatter(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
+    if not (order := memory_order(values, values.ndim)):
+        return NotImplemented
+    base, index, values = (x.permute(order) for x in (base, index, values))
+    return restored(base.scatter(order.index(dim % base.ndim), index, values), order)
+
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.cat.default: _cat,
+    aten.sum.dim_IntList: _sum,
+    aten.constant_pad_nd.default: _pad,
+    aten.scatter.src: _scatter,
+    aten.convolution.default: _channels_last,
+    aten.convolution_backward.default: _transposed_convolution,
+}
+_FAMILIES: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
+    *((name, _transposed_resampling, ()) for name, _, _ in INTERPOLATIONS),
+    *((f"avg_pool{space}d", _transposed_pooling, (space,)) for space in (2, 3)),
+    *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),
+]
+for _name, _lowering, _space in _FAMILIES:
+    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(
+        _lowering, getattr(aten, _name).default, *_space
+    )

@@ -1,0 +1,76 @@
+"""Runs the arithmetic that `core.precision` marked in bfloat16, which is several times faster."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core import private
+from avp_fx.core.precision import COARSE, FINE
+
+aten = torch.ops.aten
+_NAMES = (
+    "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
+    "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
+    "roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
+)
+_NARROWABLE = {getattr(aten, name) for name in _NAMES.split()}
+_VIEWS = {
+    aten.expand.default,
+    aten.t.default,
+    aten.transpose.int,
+    aten.permute.default,
+    aten.unsqueeze.default,
+}
+
+
+def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
+    """A copy without the marks. Unless `enabled`, it has no other change."""
+    graph = fx.Graph()
+    forms: dict[tuple[fx.Node, torch.dtype | None], fx.Node] = {}
+    stored: dict[fx.Node, torch.dtype | None] = {}
+    origin: dict[fx.Node, fx.Node] = {}
+    marked: set[fx.Node] = set()
+
+    def copied(node: fx.Node, dtype: torch.dtype | None) -> fx.Node:
+        forms[node, dtype] = copy = graph.node_copy(node, lambda x: fetched(x, dtype))
+        copy.meta["dtype"] = dtype if _is_float32(node) else None
+        return copy
+
+    def fetched(node: fx.Node, dtype: torch.dtype | None) -> fx.Node:
+        """The node's value in `dtype`; None is the type that it was traced in."""
+        node, dtype = origin.get(node, node), dtype if _is_float32(node) else None
+        if (node, dtype) in forms:
+            return forms[node, dtype]
+        if node.target in _VIEWS and (node.target == aten.expand.default or dtype is not None):
+            # Casting a broadcast would write out every copy; and a weight's transposes can share one cast.
+            return copied(node, dtype)
+        cast = graph.call_function(
+            aten._to_copy.default, (forms[node, stored[node]],), {"dtype": dtype or torch.float32}
+        )
+        cast.meta = {**node.meta, "dtype": dtype}
+        return forms.setdefault((node, dtype), cast)
+
+    for node in module.graph.nodes:
+        if node.target in (COARSE, FINE):
+            (x,) = node.all_input_nodes
+            origin[node] = origin.get(x, x)
+            marked.update([node] if enabled and node.target == COARSE else [])
+            continue
+        reached = any(
+            x in marked and isinstance(x.meta.get("val"), Tensor | tuple | list) for x in node.all_input_nodes
+        )
+        marked.update([node] if reached else [])
+        stored[node] = torch.bfloat16 if reached and _is_narrowable(node) else None
+        copied(node, stored[node])
+    graph.eliminate_dead_code()
+    return private.graph_module(module, graph)
+
+
+def _is_float32(node: Any) -> bool:
+    return isinstance(result := node.meta.get("val"), Tensor) and result.dtype == torch.float32
+
+
+def _is_narrowable(node: fx.Node) -> bool:
+    known = getattr(node.target, "overloadpacket", None) in _NARROWABLE
+    return known and _is_float32(node) and node.kwargs.get("dtype") is None

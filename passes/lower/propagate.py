@@ -1,0 +1,87 @@
+"""Runs a design on tensors, with the graph's own rules. The rewrite traces one such run."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core import private
+from avp_fx.core.numerics import widened
+from avp_fx.core.rows import Rows
+from avp_fx.estimators.belief import Belief
+from avp_fx.estimators.interface import Design
+from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.run import Run
+from avp_fx.passes.analysis.binding import applied
+from avp_fx.passes.analysis.dependence import Dependence, shape_of
+from avp_fx.passes.editing import is_random, value
+from avp_fx.passes.lower.prefix import Prefix
+from avp_fx.passes.simplify.endings import Output
+from avp_fx.results.result import Link, Moments
+from avp_fx.rules.step import Random
+
+
+@dataclass(frozen=True)
+class Propagation:
+    prefix: Prefix
+    facts: Dependence
+    design: Design
+    outputs: Sequence[Output]
+
+    def results(self, fixed: Sequence[Any], muted: Container[int] = ()) -> list[Moments | Tensor]:
+        """One for each output, from what the prefix returned. The `muted` sites are replaced by their means."""
+        known = dict(zip((*self.prefix.nodes, *self.prefix.symbols), fixed, strict=True))
+        symbols = {symbol: known[symbol] for symbol in self.prefix.symbols}
+
+        @cache
+        def rows(n: int) -> Rows:
+            layout = self.facts.layouts[n]
+            parts = tuple(tuple(private.evaluate(size, symbols) for size in sizes) for sizes in layout.parts)
+            return Rows(parts, layout.positions)
+
+        found = Run(
+            self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows
+        ).estimates()
+        return [
+            _ended(Moments.trusted(*found[self.facts.number[x]]), output)
+            if is_random(x)
+            else Moments.of(known[x])
+            for x, output in zip(self.prefix.outputs, self.outputs, strict=True)
+        ]
+
+    def _linearized(
+        self, fixed: Any, muted: Container[int], n: int, beliefs: Mapping[int, Belief]
+    ) -> Linearization:
+        bound, first_order = self.facts.bound[n], not self.design.matches_moments
+        related = self.design.graph.nodes[n].combines_correlated and not self.design.diagonal_only
+
+        def load(node: fx.Node) -> Any:
+            if node not in bound.operands:
+                return fixed(node)
+            belief = beliefs[self.facts.number[node]]
+            return Random(belief.mean.shape[1:], belief, related, first_order)
+
+        step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
+        linear = step.linearize()
+        if n in muted and linear.noise is not None:
+            return replace(linear, noise=linear.noise * 0)
+        return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
+
+
+def _fixed(known: Mapping[Any, Any], symbols: Mapping[Any, Any], node: fx.Node) -> Any:
+    if node in known:
+        return widened(known[node]) if isinstance(known[node], Tensor) else known[node]
+    if not isinstance(example := value(node), Tensor):
+        return private.evaluate(private.expression(example), symbols)
+    # A random node, of which only the shape is read.
+    shape = [private.evaluate(size, symbols) for size in shape_of(node)]
+    return torch.empty((), dtype=example.dtype, device=example.device).expand(shape)
+
+
+def _ended(result: Moments, output: Output) -> Moments:
+    if (end := output.ending) is not None:
+        result = result.linked(end.kind, end.dim) if end.detached else result.marked(Link(end.kind, end.dim))
+    return result.to(output.dtype)

@@ -1,0 +1,177 @@
+"""The passes, in the order in which they run. At debug level, the logger prints the graph after each."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from avp_fx.core import private
+from avp_fx.core.memory import require_memory
+from avp_fx.core.options import Options
+from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
+from avp_fx.passes.analysis.binding import bind_rules
+from avp_fx.passes.analysis.cost import Work, forward_work, largest_fixed
+from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.analysis.noise_graph import noise_graph
+from avp_fx.passes.capture.export import Captured
+from avp_fx.passes.editing import is_random, random_nodes, share_repeats, tidy, value
+from avp_fx.passes.lower.fold import fold_constants
+from avp_fx.passes.lower.narrow import narrow
+from avp_fx.passes.lower.prefix import fixed_part
+from avp_fx.passes.lower.propagate import Propagation
+from avp_fx.passes.lower.rewrite import rewrite
+from avp_fx.passes.plan.explain import exactness
+from avp_fx.passes.plan.planner import Decision, plan
+from avp_fx.passes.simplify import dropout, layers, patterns
+from avp_fx.passes.simplify.decompose import decompose
+from avp_fx.passes.simplify.endings import Output, find_endings
+from avp_fx.passes.simplify.fuse import fuse
+from avp_fx.passes.simplify.prune import prune
+
+log = logging.getLogger("avp_fx.passes")
+
+
+@dataclass
+class Compilation:
+    """One capture on its way. Each pass reads what the earlier ones left, and may change `module`."""
+
+    captured: Captured
+    module: fx.GraphModule
+    options: Options
+    frozen: bool
+    """Whether the weights never change, so that what derives from them can be worked out now."""
+    bfloat16: bool = True
+    """Whether approximate columns may be rounded; after `narrow`, whether they are."""
+    forward: Work = field(init=False)
+    outputs: list[Output] = field(init=False)
+    facts: Dependence = field(init=False)
+    decision: Decision = field(init=False)
+    propagation: Propagation = field(init=False)
+    traced: fx.GraphModule = field(init=False)
+    """The rewritten graph, before any pass that depends on how it will be run."""
+    results: Any = field(init=False)
+    """The pytree spec that turns its tensors into one result for each output."""
+
+    @property
+    def device(self) -> Any:
+        return value(self.facts.nodes[0]).device
+
+    @property
+    def is_exact(self) -> bool:
+        exact = exactness(self.decision.design)
+        return all(exact[n] for n in self.facts.outputs)
+
+
+Pass = Callable[[Compilation], None]
+
+
+def _on_graph(function: Callable[..., None], **settings: Any) -> Pass:
+    return lambda state: function(state.module.graph, **settings)
+
+
+def _on_nodes(*rewrites: Callable[[fx.Node], None], method: str | None = None) -> Pass:
+    """Each rewrite in turn, on every random node; under one `method` alone, if that is given."""
+
+    def run(state: Compilation) -> None:
+        for rewrite_node in rewrites if method in (None, state.options.method) else ():
+            for node in random_nodes(state.module.graph):
+                if node.users:
+                    rewrite_node(node)
+            tidy(state.module.graph)
+
+    return run
+
+
+def _count_forward(state: Compilation) -> None:
+    state.forward = forward_work(state.module.graph, len(state.captured.slots))
+
+
+def _detach_endings(state: Compilation) -> None:
+    graph = state.module.graph
+    dtypes = [example.dtype for example in value(graph.output_node().args[0])]
+    endings = find_endings(graph, detach=state.options.method == "moments")
+    state.outputs = [Output(*parts) for parts in zip(dtypes, endings, strict=True)]
+
+
+def _analyse(state: Compilation) -> None:
+    results: Any = state.module.graph.output_node().args[0]
+    state.facts = Dependence(
+        bind_rules(state.module.graph, state.options.method), [*filter(is_random, results)]
+    )
+
+
+def _plan(state: Compilation) -> None:
+    fixed = forward_work(state.module.graph, len(state.captured.slots), fixed_only=True)
+    state.decision = plan(noise_graph(state.facts, state.forward, fixed), state.options)
+
+
+def _rewrite(state: Compilation) -> None:
+    state.propagation = Propagation(
+        fixed_part(state.module), state.facts, state.decision.design, state.outputs
+    )
+    state.traced, state.results = rewrite(state.propagation)
+    state.module = state.traced
+
+
+def _narrow(state: Compilation) -> None:
+    design = state.decision.design
+    large = sum(node.push_work for node in design.graph.nodes) > LEAST_WORK_FOR_BFLOAT16
+    rough = design.matches_moments and state.options.cov != "full" and not state.is_exact
+    state.bfloat16 = state.bfloat16 and large and rough and private.has_bfloat16(state.device)
+    state.module = narrow(state.traced, state.bfloat16)
+
+
+def _fold(state: Compilation) -> None:
+    # Folding builds constants such as an identity matrix, whose size no batch changes.
+    require_memory(largest_fixed(state.module.graph), state.device, state.options)
+    state.module = fold_constants(
+        state.module, dict(enumerate(state.captured.weights() if state.frozen else ()))
+    )
+
+
+_MOVE_DROPOUT: list[tuple[str, Pass]] = [
+    ("sink dropout", _on_nodes(partial(dropout.sink, through_curves=True), method="moments")),
+    (
+        "sink dropout through linear steps",
+        _on_nodes(partial(dropout.sink, through_curves=False), method="taylor"),
+    ),
+    ("pool exactly", _on_nodes(layers.pool_before_relu, layers.pool_dropped, method="moments")),
+    ("fuse", _on_graph(fuse)),
+]
+PASSES: list[tuple[str, Pass]] = [
+    ("count the forward pass", _count_forward),
+    ("detach endings", _detach_endings),
+    ("skip copies", _on_nodes(patterns.skip_identity)),
+    ("share repeats", _on_graph(share_repeats, among=is_random)),
+    ("prune", _on_graph(prune)),
+    ("recognise idioms", _on_nodes(patterns.one_pick_per_row, patterns.rms_norms)),
+    ("decompose", _on_graph(decompose, keep={*layers.MAXIMA, layers.BATCH_NORM})),
+    ("skip copies", _on_nodes(patterns.skip_identity)),
+    (
+        "rearrange layers",
+        _on_nodes(patterns.random_biases, layers.fold_batch_norm, layers.convolve_fixed_apart),
+    ),
+    ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
+    ("unpool by chance", _on_nodes(layers.unpool_by_chance)),
+    ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
+    # The second round sees the chains that the first has fused, and fuses what that frees.
+    *_MOVE_DROPOUT * 2,
+    ("decompose", _on_graph(decompose)),
+    ("fuse", _on_graph(fuse)),
+    ("analyse", _analyse),
+    ("plan", _plan),
+    ("rewrite", _rewrite),
+    ("narrow", _narrow),
+    ("fold", _fold),
+]
+
+
+def run_passes(state: Compilation, start: str | None = None) -> Compilation:
+    names: Sequence[str] = [name for name, _ in PASSES]
+    for name, run in PASSES[names.index(start) if start else 0 :]:
+        run(state)
+        log.debug("After %s:\n%s", name, state.module.graph)
+    return state

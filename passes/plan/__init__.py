@@ -1,0 +1,1 @@
+"""Chooses the estimators, and explains the choice."""

@@ -1,0 +1,66 @@
+"""Puts what the estimators say of themselves into the `Plan` that users read, and works out what is exact."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from avp_fx.core.private import hint
+from avp_fx.estimators.interface import Design
+from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.editing import drop_rate, module_path, origin_name, site_name, source_line, value
+from avp_fx.passes.plan.planner import Decision
+from avp_fx.results.plan import EstimatorPlan, NodePlan, NoiseSite, Plan
+from avp_fx.rules.noise import DROP, GAUSSIAN
+
+
+def explain(facts: Dependence, decision: Decision, cost: float, exact: bool, notes: Sequence[str]) -> Plan:
+    design, nodes, sites = decision.design, [], []
+    for n, (node, step, sound) in enumerate(zip(facts.nodes, facts.steps, exactness(design), strict=True)):
+        form, reason = next(filter(None, (estimator.form(design, n) for estimator in design.estimators)))
+        reason += f"; {step.note}" * bool(step.note)
+        nodes.append(NodePlan(module_path(node), origin_name(node), _shape(node), form, reason, sound))
+        sites += [_site(node)] if step.kind == "noise" else []
+    remarks = {f"{node.operator}: {s.note}.": 0 for node, s in zip(nodes, facts.steps, strict=True) if s.note}
+    estimators = [
+        EstimatorPlan(
+            e.name, e.work(design) / design.graph.forward_work, e.is_exact(design), e.reason(design)
+        )
+        for e in design.estimators
+    ]
+    estimators += [EstimatorPlan(name, None, None, reason) for name, reason in decision.left_out.items()]
+    return Plan(tuple(sites), tuple(nodes), exact, cost, (*notes, *remarks), tuple(estimators))
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(map(hint, value(node).shape))
+
+
+def _site(node: fx.Node) -> NoiseSite:
+    kind = "Gaussian" if node.target == GAUSSIAN else "uniform"
+    if node.target == DROP:
+        kind = "shared dropout" if node.args[2] else "dropout"
+    line = source_line(node.meta.get("stack_trace") or "")
+    return NoiseSite(site_name(node), kind, drop_rate(node), _shape(node), line)
+
+
+def exactness(design: Design) -> list[bool]:
+    """For each node, whether its mean and variance are free of any approximation."""
+    nodes = design.graph.nodes
+    exact = {estimator for estimator in design.estimators if estimator.is_exact(design)}
+    # Whether a node's mean and linear sources are right, and whether the variance that it carries is too.
+    modelled: list[bool] = []
+    carried: list[bool] = []
+    for n, node in enumerate(nodes):
+        known, sound = (all(facts[x] for x in node.operands) for facts in (carried, modelled))
+        if node.kind == "nonlinear":
+            apart = not node.combines_correlated and all(nodes[x].is_uncorrelated for x in node.operands)
+            carried.append(known and node.bilinear and apart and design.matches_moments)
+            modelled.append(carried[n] and node.is_uncorrelated)
+            continue
+        tracked = design.arriving[n] <= exact
+        modelled.append(
+            sound and (node.kind == "linear" or (known and (tracked or not node.masks_correlated)))
+        )
+        restarts = sound and n in design.tail and node.operands[0] in design.targets
+        carried.append(restarts or (known and (not node.breaks_diagonal or (sound and tracked))))
+    return [modelled[n] if n in design.targets else carried[n] for n in range(len(nodes))]

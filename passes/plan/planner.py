@@ -1,0 +1,51 @@
+"""Picks, among all that the estimators offer, the design that reaches a given error soonest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from avp_fx.core.options import Options
+from avp_fx.estimators import ESTIMATORS
+from avp_fx.estimators.graph import NoiseGraph
+from avp_fx.estimators.heuristics import BUDGET, LEEWAY
+from avp_fx.estimators.interface import Design, Estimator
+
+
+@dataclass(frozen=True)
+class Decision:
+    design: Design
+    left_out: dict[str, str]
+    """For each estimator that is not in the design: why."""
+
+
+def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Design]:
+    """Every way to complete `design` with at most one offer of each kind."""
+    if not kinds:
+        yield design
+        return
+    kind, *later = kinds
+    if (error := kind.error_without(design)) < math.inf:
+        yield from candidates(replace(design, error_left=design.error_left + error), later)
+    for offer in () if kind.obstacle(design) else kind.offers(design):
+        yield from candidates(offer, later)
+
+
+def choose(designs: Sequence[Design]) -> Design:
+    """Sampling's squared error falls as 1 / cost, so the least product gains most over it."""
+    budget = max(BUDGET, LEEWAY * min(design.cost for design in designs))
+    return min((design for design in designs if design.cost <= budget), key=lambda d: d.cost * d.error)
+
+
+def plan(graph: NoiseGraph, options: Options) -> Decision:
+    start = Design(graph, options)
+    kinds = ESTIMATORS[-1:] if start.diagonal_only else ESTIMATORS
+    designs = list(candidates(start, kinds))
+    best, left_out = choose(designs), {}
+    for kind in (kind for kind in kinds if not best.uses(kind)):
+        if costs := [design.cost for design in designs if design.uses(kind)]:
+            verdict = "is over the budget" if min(costs) > max(BUDGET, best.cost) else "gains less"
+            left_out[kind.name] = f"a plan with it, of {min(costs):,.0f} passes or more, {verdict}"
+        else:
+            earlier = (e for e in best.estimators if kinds.index(type(e)) < kinds.index(kind))
+            left_out[kind.name] = kind.obstacle(replace(best, estimators=tuple(earlier)))
+    return Decision(best, left_out)

@@ -1,0 +1,1 @@
+"""Exact rewrites: each keeps the output's distribution, and makes it easier to propagate."""

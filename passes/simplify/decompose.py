@@ -1,0 +1,52 @@
+"""Reduces the random part of the graph to operators that have a rule. The rest is left untouched."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+from torch import fx
+
+from avp_fx.core import private
+from avp_fx.passes.editing import TracedThrough, is_random, mark, substitute, tidy
+from avp_fx.rules.registry import DECOMPOSITIONS, RULES, is_pointwise
+
+
+def decompose(graph: fx.Graph, keep: Container[Any] = ()) -> None:
+    """Operators in `keep` stay whole, for the rewrites that look for them."""
+    node = next(iter(graph.nodes))
+    while node.op != "output":
+        mark(node)
+        before = node.prev
+        # An operator that reappears in its own decomposition has no simpler form.
+        lineage = node.meta.get("lineage", ())
+        if (
+            is_random(node)
+            and node.target not in keep
+            and lineage.count(node.target) < 2
+            and "reduced" not in node.meta
+        ):
+            node.meta["lineage"] = (*lineage, node.target)
+            if _expanded(node):
+                node = before
+            else:
+                node.meta.update(lineage=(), reduced=True)
+        node = node.next
+    tidy(graph)
+
+
+def _expanded(node: fx.Node) -> bool:
+    op = node.target
+    if op in DECOMPOSITIONS and substitute(node, DECOMPOSITIONS[op]):
+        return True
+    if op in RULES or op is operator.getitem or not isinstance(op, private.OpOverload):
+        return False
+    if private.is_composite(op):
+        return substitute(node, TracedThrough(op))
+    if op in private.core_decompositions() and not _is_curve(node):
+        return substitute(node, TracedThrough(private.core_decompositions()[op]))
+    return False
+
+
+def _is_curve(node: fx.Node) -> bool:
+    """A pointwise function of one random tensor is integrated as it stands."""
+    return is_pointwise(node.target) and sum(map(is_random, node.all_input_nodes)) == 1

@@ -1,0 +1,115 @@
+"""Exact rewrites around convolutions and pools."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.passes.editing import arguments, emit, is_random, only_user, provenance, replace, value
+from avp_fx.rules import selecting
+from avp_fx.rules.noise import DROP
+from avp_fx.rules.normalising import batch_norm_as_affine
+from avp_fx.rules.resampling import per_axis
+from avp_fx.rules.selecting import MAX_POOLS
+
+aten = torch.ops.aten
+BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+MAXIMA = {*MAX_POOLS, aten.amax.default}
+_WIDEST_DROPPED_WINDOW = 32
+
+
+def fold_batch_norm(node: fx.Node) -> None:
+    """Into the convolution before it, which saves a pass over every column."""
+    if node.target != BATCH_NORM:
+        return
+    conv, weight, bias, mean, var, _, eps = node.args
+    if (
+        not isinstance(conv, fx.Node)
+        or conv.target != aten.convolution.default
+        or only_user(conv) is not node
+    ):
+        return
+    if arguments(conv)["transposed"] or any(map(is_random, (*conv.args[1:3], weight, bias))):
+        return
+
+    def folded(x: Tensor, kernel: Tensor, offset: Tensor | None, *norm: Any) -> Any:
+        scale, shift = (part.to(kernel.dtype) for part in batch_norm_as_affine(*norm))
+        kernel = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
+        return (
+            aten.convolution.default(
+                x, kernel, shift if offset is None else shift + offset * scale, *conv.args[3:]
+            ),
+        )
+
+    node.meta.update(provenance(conv))
+    replace(node, emit(node, folded, *conv.args[:3], weight, bias, mean, var, eps))
+
+
+def convolve_fixed_apart(node: fx.Node) -> None:
+    """A skip connection from before the first noise would be convolved as zeros in every column."""
+    joined: Any = node.args[0] if node.target == aten.convolution.default else None
+    if joined is None or joined.target != aten.cat.default or any(map(is_random, node.args[1:3])):
+        return
+    named, (parts, axis) = arguments(node), arguments(joined).values()
+    varies = list(map(is_random, parts))
+    if all(varies) or axis % value(node).ndim != 1 or named["transposed"] or named["groups"] != 1:
+        return
+
+    def apart(parts: Sequence[Tensor], kernel: Tensor, bias: Tensor | None) -> Tensor:
+        kernels = kernel.split([part.shape[1] for part in parts], 1)
+
+        def convolved(random: bool, bias: Tensor | None) -> Tensor:
+            x, w = (
+                [t for t, kind in zip(ts, varies, strict=True) if kind == random] for ts in (parts, kernels)
+            )
+            x_whole = x[0] if len(x) == 1 else torch.cat(x, 1)
+            return aten.convolution.default(x_whole, torch.cat(w, 1), bias, *node.args[3:])
+
+        return convolved(True, None) + convolved(False, bias)
+
+    if len({(value(part).ndim, value(part).dtype) for part in parts}) == 1:
+        replace(node, emit(node, apart, parts, *node.args[1:3]))
+
+
+def unpool_by_chance(node: fx.Node) -> None:
+    if node.target not in (aten.max_unpool2d.default, aten.max_unpool3d.default):
+        return
+    values, indices, size = node.args[:3]
+    # max_unpool1d arrives with an axis added to its operands.
+    added = isinstance(indices, fx.Node) and indices.target == aten.unsqueeze.default
+    found: Any = indices.args[0] if added else indices  # type: ignore[union-attr]
+    if not is_random(found) or found.target != selecting.WINNERS or not found.args[3]:
+        return
+    x, _, kernel, _ = found.args
+    rectified = x.target == aten.relu.default
+
+    def unpooled(values: Tensor, x: Tensor, size: Sequence[int]) -> Tensor:
+        return selecting.unpool_to_winner(
+            values, x[..., None] if added else x, [*kernel, *[1] * added], size, rectified
+        )
+
+    replace(node, emit(node, unpooled, values, x.args[0] if rectified else x, size))
+
+
+def pool_before_relu(node: fx.Node) -> None:
+    """max relu(x) = relu(max x), and it is x that is nearly Gaussian."""
+    relu: Any = node.args[0] if node.target in MAXIMA else None
+    if relu is not None and relu.target == aten.relu.default:
+        pooled = emit(node, node.target, relu.args[0], *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+        node.meta.update(provenance(relu))
+        replace(node, emit(node, torch.relu, pooled))
+
+
+def pool_dropped(node: fx.Node) -> None:
+    dropped: Any = node.args[0] if node.target in MAX_POOLS else None
+    if dropped is None or dropped.target != DROP or value(dropped.args[1]).ndim:
+        return
+    x, keep, shared = dropped.args
+    space, window = MAX_POOLS[node.target], list(arguments(node).values())[1:]
+    if (
+        not set(range(-space, 0)) & set(shared)
+        and math.prod(per_axis(window[0], space)) <= _WIDEST_DROPPED_WINDOW
+    ):
+        replace(node, emit(node, selecting.pool_after_dropout, dropped, x, keep, space, *window))

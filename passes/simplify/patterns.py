@@ -1,0 +1,87 @@
+"""Recognises a few spelled-out idioms, whose parts alone would be propagated less well."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.core.private import expression
+from avp_fx.passes.editing import arguments, emit, is_random, replace, value
+from avp_fx.rules.affine import reduced_axes
+from avp_fx.rules.normalising import normalise
+
+aten = torch.ops.aten
+
+
+def one_pick_per_row(node: fx.Node) -> None:
+    """`x[arange(len(x)), picks]` as a gather, which shows that the rows stay apart."""
+    if node.target != aten.index.Tensor:
+        return
+    x, indices = node.args[0], node.args[1]
+    if not isinstance(indices, list) or len(indices) != 2 or None in indices or is_random(indices[1]):
+        return
+    counts = indices[0].target == aten.arange.default and value(indices[1]).dtype in (
+        torch.int32,
+        torch.int64,
+    )
+    if (
+        not counts
+        or expression(value(indices[0]).shape[0]) != expression(value(x).shape[0])
+        or value(indices[1]).ndim > 1
+    ):
+        return
+
+    def gathered(x: Tensor, picks: Tensor) -> Tensor:
+        index = (picks.long() % x.shape[1]).reshape(-1, *[1] * (x.ndim - 1))
+        return x.gather(1, index.expand(x.shape[0], 1, *x.shape[2:])).squeeze(1)
+
+    replace(node, emit(node, gathered, x, indices[1]))
+
+
+def rms_norms(node: fx.Node) -> None:
+    """x · rsqrt(mean(x²) + ε), or x / sqrt(…), as one normalisation."""
+    if node.target not in (aten.mul.Tensor, aten.div.Tensor):
+        return
+    root = aten.rsqrt.default if node.target == aten.mul.Tensor else aten.sqrt.default
+    for x, scale in (node.args, node.args[::-1])[: 1 + (node.target == aten.mul.Tensor)]:
+        total = _operand(scale, root)
+        mean = _operand(total, aten.add.Tensor)
+        square = _operand(mean, aten.mean.dim)
+        if (
+            square is None
+            or not isinstance(total.args[1], float)
+            or total.kwargs
+            or not arguments(mean)["keepdim"]
+        ):
+            continue
+        if (square.target, square.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x))):
+            axes = reduced_axes(value(x), mean.args[1])
+            replace(node, emit(node, normalise, x, axes, total.args[1], False))
+            return
+
+
+def _operand(node: Any, op: Any) -> Any:
+    return node.args[0] if isinstance(node, fx.Node) and node.target == op else None
+
+
+def random_biases(node: fx.Node) -> None:
+    """A Bayesian layer's bias, as a sum of its own."""
+    if node.target not in (aten.linear.default, aten.convolution.default) or not is_random(
+        arguments(node)["bias"]
+    ):
+        return
+
+    def added(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Tensor:
+        product = node.target(x, weight, None, *settings)  # type: ignore[operator]
+        return product + (bias.reshape(-1, *[1] * (weight.ndim - 2)) if settings else bias)
+
+    replace(node, emit(node, added, *node.args))
+
+
+def skip_identity(node: fx.Node) -> None:
+    x: Any = node.args[0] if node.args else None
+    if node.target in (aten.clone.default, aten.alias.default) or (
+        node.target == aten._to_copy.default
+        and (value(x).dtype, value(x).device) == (value(node).dtype, value(node).device)
+    ):
+        replace(node, x)
