@@ -20,7 +20,7 @@ from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.editing import is_random, random_nodes, share_repeats, tidy, value
 from avp_fx.passes.lower.fold import fold_constants
 from avp_fx.passes.lower.narrow import narrow
-from avp_fx.passes.lower.prefix import fixed_part
+from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.propagate import Propagation
 from avp_fx.passes.lower.rewrite import rewrite
 from avp_fx.passes.plan.explain import exactness
@@ -48,6 +48,7 @@ class Compilation:
     forward: Work = field(init=False)
     outputs: list[Output] = field(init=False)
     facts: Dependence = field(init=False)
+    prefix: Prefix = field(init=False)
     decision: Decision = field(init=False)
     propagation: Propagation = field(init=False)
     traced: fx.GraphModule = field(init=False)
@@ -103,15 +104,17 @@ def _analyse(state: Compilation) -> None:
     )
 
 
+def _split_prefix(state: Compilation) -> None:
+    state.prefix = fixed_part(state.module)
+
+
 def _plan(state: Compilation) -> None:
     fixed = forward_work(state.module.graph, len(state.captured.slots), fixed_only=True)
     state.decision = plan(noise_graph(state.facts, state.forward, fixed), state.options)
 
 
 def _rewrite(state: Compilation) -> None:
-    state.propagation = Propagation(
-        fixed_part(state.module), state.facts, state.decision.design, state.outputs
-    )
+    state.propagation = Propagation(state.prefix, state.facts, state.decision.design, state.outputs)
     state.traced, state.results = rewrite(state.propagation)
     state.module = state.traced
 
@@ -162,6 +165,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("decompose", _on_graph(decompose)),
     ("fuse", _on_graph(fuse)),
     ("analyse", _analyse),
+    ("split off the prefix", _split_prefix),
     ("plan", _plan),
     ("rewrite", _rewrite),
     ("narrow", _narrow),

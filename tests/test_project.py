@@ -70,7 +70,7 @@ def test_an_example_runs(name, capsys):
 
 
 def test_the_wheel_holds_every_source_file_and_runs_outside_the_checkout(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "__pycache__", "venv")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "cache", "__pycache__", "venv")
     shutil.copytree(ROOT, "source", symlinks=True, ignore=ignored)
     # By default the wheel is built from the sdist, which tests that too.
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "source"], check=True)

@@ -1,9 +1,10 @@
 """Works out where correlations must be carried forward, and which sources they come from."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from avp_fx.estimators.graph import NoiseGraph
+if TYPE_CHECKING:
+    from avp_fx.estimators.interface import Design
 
 
 class SourceKey(NamedTuple):
@@ -13,19 +14,15 @@ class SourceKey(NamedTuple):
 
 
 class Demand:
-    def __init__(
-        self,
-        graph: NoiseGraph,
-        targets: Collection[int],
-        tail: Collection[int],
-        conditioned: Collection[int],
-        matches_moments: bool,
-        diagonal_only: bool,
-    ) -> None:
-        """The arguments are those of `Design`."""
-        self._graph, self._matches_moments = graph, matches_moments
-        nodes = graph.nodes
-        self.separate = {n for n, node in enumerate(nodes) if node.shared or n in conditioned}
+    def __init__(self, design: "Design") -> None:
+        graph, nodes, targets, tail = design.graph, design.graph.nodes, design.targets, design.tail
+        self._graph, self._matches_moments, self._fixed = graph, design.matches_moments, design.fixed
+        self.certain: set[int] = set()
+        """The nodes that have no variance within a case."""
+        for n in design.body:
+            if (nodes[n].kind != "noise" or n in design.fixed) and self.certain.issuperset(nodes[n].operands):
+                self.certain.add(n)
+        self.separate = {n for n, node in enumerate(nodes) if node.shared or n in design.conditioned}
         """The sites whose own variables are a source apart."""
         self.postponed = {n for n in range(len(nodes)) if n not in targets and self._can_postpone(n)}
         """The nodes whose added variance joins the next node's, so that a pointwise run makes one source."""
@@ -35,7 +32,7 @@ class Demand:
         """The nodes whose variance is read, and which the diagonal alone would get wrong."""
         self.needed: set[int] = set()
         """The nodes whose columns a later step, or an output, needs."""
-        if not diagonal_only:
+        if not design.diagonal_only:
             self.column_outputs = {
                 n
                 for n in graph.outputs
@@ -65,7 +62,7 @@ class Demand:
 
     def _reads_variance(self, n: int) -> bool:
         kind = self._graph.nodes[n].kind
-        return kind == "noise" or (kind == "nonlinear" and self._matches_moments)
+        return n not in self._fixed and (kind == "noise" or (kind == "nonlinear" and self._matches_moments))
 
     def _find_corrected(self, targets: Collection[int], tail: Collection[int]) -> None:
         read = {n for n in self._graph.outputs if n not in targets}
@@ -78,26 +75,37 @@ class Demand:
         for n, node in enumerate(self._graph.nodes):
             if node.breaks_diagonal or any(x in doubtful and x not in read for x in node.operands):
                 doubtful.add(n)
-        self.corrected = doubtful & read
+        self.corrected = doubtful & read - self.certain
 
     def _find_needed(self, tail: Collection[int]) -> None:
         self.needed = set(self.column_outputs)
         for n, node in reversed(list(enumerate(self._graph.nodes))):
             asks = node.combines_correlated and node.kind == "nonlinear" and self._matches_moments
-            if asks or node.masks_correlated or n in self.needed or n in self.corrected:
+            if (
+                asks
+                or (node.masks_correlated and n not in self._fixed)
+                or n in self.needed
+                or n in self.corrected
+            ):
                 # The tail starts afresh from its target's covariance.
-                self.needed.update(x for x in node.operands if n not in tail or x in tail)
+                self.needed.update(
+                    x for x in node.operands if (n not in tail or x in tail) and x not in self.certain
+                )
 
     def _sources(self) -> dict[SourceKey, float]:
         counts: dict[SourceKey, float] = {}
         earlier = 0.0
         for n, node in enumerate(self._graph.nodes):
+            if n in self.certain:
+                continue
             adds = self._reads_variance(n) and (bool(node.operands) or n not in self.separate)
-            own = {SourceKey(n, True): node.variables} if n in self.separate else {}
+            own = {SourceKey(n, True): node.variables} if n in self.separate and n not in self._fixed else {}
             if (adds or not self.postponed.isdisjoint(node.operands)) and n not in self.postponed:
                 # Such a mask's product with each earlier column is a variable of its own.
                 products = earlier and earlier * node.variables
-                own[SourceKey(n, False)] = products if node.masks_correlated else node.entries
+                own[SourceKey(n, False)] = (
+                    products if node.masks_correlated and n not in self._fixed else node.entries
+                )
             counts |= own
             earlier += sum(own.values()) if n in self.needed else 0
         return counts

@@ -31,8 +31,12 @@ class Diagonal(Estimator):
 
     def work(self, design: Design) -> float:
         """With the means, and each rule's own formulas."""
-        cases = design.cases
-        return sum(2 * node.pushes(cases) + node.moments(cases) for node in design.graph.nodes)
+        work = 0.0
+        for n, node in enumerate(design.graph.nodes):
+            varies = n not in design.demand.certain
+            work += (1 + varies) * node.pushes(design.cases)
+            work += node.moments(design.cases) * (1 if varies else 0 if node.pointwise else 1 / 2)
+        return work
 
     def error(self, design: Design) -> float:
         nodes = [design.graph.nodes[n] for n in design.graph.outputs if _is_matrix_output(design, n)]

@@ -14,7 +14,7 @@ from avp_fx.core.layout import Map, stored_like
 from avp_fx.core.numerics import root, with_columns
 from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.demand import SourceKey
-from avp_fx.estimators.heuristics import MOST_LOW_RANK_COLUMNS
+from avp_fx.estimators.heuristics import MOST_LOW_RANK_COLUMNS, doubling_prefixes
 from avp_fx.estimators.interface import Design, Estimator
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
@@ -48,11 +48,17 @@ class ExactColumns(Estimator):
             width = max((widths[x] for x in node.operands if carries), default=0)
             work += node.pushes(width) + node.passes(2 * (n in design.demand.corrected), width)
             for key in self.sources & {SourceKey(n, True), SourceKey(n, False)}:
-                count = design.demand.sources[key]
-                width = total = total + design.cases * (count if count < math.inf else node.size)
+                width = total = total + design.cases * self._count(design, key)
                 work += node.passes(3, width)
             widths.append(width)
         return work
+
+    def width(self, design: Design) -> float:
+        return sum(self._count(design, key) for key in self.sources)
+
+    def _count(self, design: Design, key: SourceKey) -> float:
+        count = design.demand.sources[key]
+        return count if count < math.inf else design.graph.nodes[key.node].size
 
     def reason(self, design: Design) -> str:
         whose = "each source" if self.sources == set(design.demand.wanted) else "the cheapest noise sites"
@@ -96,9 +102,9 @@ def _selections(design: Design) -> Iterator[list[SourceKey]]:
         for key in sites
     }
     sites.sort(key=lambda key: counts[key] * (1 + later[key]))
-    for count in {*(2**power for power in range(len(sites).bit_length())), len(sites)} - {0, len(counts)}:
-        if sum(counts[key] for key in sites[:count]) < most + 1:
-            yield sites[:count]
+    for chosen in doubling_prefixes(sites):
+        if len(chosen) < len(counts) and sum(map(counts.__getitem__, chosen)) < most + 1:
+            yield chosen
 
 
 def _factor(belief: Belief) -> Tensor | None:

@@ -39,8 +39,8 @@ class Node:
     """The same, counting once along the `shared` axes."""
     shared: tuple[int, ...]
     """At a noise site: the axes along which its noise is one variable."""
-    drop_rate: float | None
-    """At a mask that has one rate for all its entries."""
+    drop_rate: float
+    """At a mask that has one rate for all its entries, and otherwise 0."""
     combines_correlated: bool
     """Whether entries that it combines, of one operand or of two, may be correlated."""
     breaks_diagonal: bool
@@ -114,9 +114,10 @@ class NoiseGraph:
     def of_kind(self, kind: str, among: Iterable[int]) -> list[int]:
         return sorted(n for n in among if self.nodes[n].kind == kind)
 
-    def before_nonlinearity(self, numbers: Iterable[int]) -> set[int]:
-        """The nodes that reach these through a nonlinear step, and those steps."""
-        return self.upstream(self.of_kind("nonlinear", self.upstream(numbers)))
+    def before_a_fit(self, numbers: Iterable[int]) -> set[int]:
+        """The nodes that reach these through a step that takes its input as Gaussian, and those steps."""
+        steps = ((n, self.nodes[n]) for n in self.of_kind("nonlinear", self.upstream(numbers)))
+        return self.upstream(n for n, node in steps if node.combines_correlated or not node.bilinear)
 
     @cached_property
     def diagonal_outputs(self) -> set[int]:

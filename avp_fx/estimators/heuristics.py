@@ -1,5 +1,7 @@
 """Every number that steers a plan, with its reason."""
 
+from typing import Any
+
 # Work is counted in multiply-adds for one row. A pass over an entry in memory takes as long as this many.
 ENTRY_WORK = 8
 # Starting an operator takes about 3 µs, or 2¹⁷ multiply-adds, which a batch of 128 rows shares.
@@ -11,6 +13,10 @@ LEAST_WORK_FOR_BFLOAT16 = 2**17
 BUDGET = 40
 # Where the cheapest sound plan is near the budget or over it, a better one may cost this many times as much.
 LEEWAY = 1.5
+# A plan is sound if its estimators' error, as below, is no more than that of about 30 samples.
+TOLERATED_ERROR = 0.03
+# Beyond this many passes, sampling itself is the sound way.
+MOST_COST = 160
 
 # Errors are squared, and in units of the true variance: about 1 / worth. They only rank plans.
 # What the Gaussian fit of each nonlinear step leaves, whichever estimators run.
@@ -23,8 +29,11 @@ OUTPUT_SKETCH_ERROR, HIDDEN_SKETCH_ERROR, SUBSPACE_ERROR = 0.02, 0.002, 0.001
 LEAST_SKETCHED_SHARE = 0.1
 # A linear model overshoots where a deep network saturates. The quadrature takes out most of that.
 SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
-# Times 1 / (n p (1 − p)), which is how far a sum of n masks is from Gaussian.
-FEW_MASKS_ERROR = 0.01
+# Times 1 / (n³ p (1 − p)), for a Gaussian fitted to a sum of n masks. A lone mask does far less harm: it
+# switches a residual branch, in which the network is nearly linear.
+FEW_MASKS_ERROR, LONE_MASK_ERROR = 8, 0.04
+# Times p², for taking the effects of single drops to add.
+JOINT_DROPS_ERROR = 0.4
 # An output that has lost some of its correlations counts as a poor estimate.
 UNTRACKED_AXIS_ERROR = 0.01
 
@@ -39,7 +48,7 @@ MOST_LOW_RANK_COLUMNS = 64
 MOST_SWEEPS = 128
 # Each nonlinearity between the sweeps and an output adds a column for each of its entries.
 MOST_TAIL_COLUMNS = 256
-# Each case costs several passes, so more than this would be over any budget.
+# Each case costs a pass or more, and holds a copy of every activation.
 MOST_CASES = 64
 # With more outputs, no single direction of the noise dominates.
 MOST_OUTPUTS_FOR_QUADRATURE = 4
@@ -64,3 +73,8 @@ WIDEST_NARROW_LAYER = 64
 def error_left(rank: int, least: int) -> float:
     """The share of the error at the `least` rank that is left at `rank`. More columns can remove half."""
     return (1 + least / rank) / 2
+
+
+def doubling_prefixes(items: list[Any]) -> list[list[Any]]:
+    """The first 1, 2, 4, … and all of them: few enough to compare them all."""
+    return [items[: 1 << power] for power in range((2 * len(items) - 1).bit_length()) if items]

@@ -10,7 +10,7 @@ from avp_fx.core.options import Options
 from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.demand import Demand, SourceKey
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.heuristics import ERROR_OF_A_FIT, LEAST_ERROR, MOST_RANK
+from avp_fx.estimators.heuristics import MOST_RANK
 from avp_fx.estimators.linearization import Linearization
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class Estimator:
     def work(self, design: "Design") -> float:
         """Its part of a call, for one row, in multiply-adds."""
         raise NotImplementedError
+
+    def width(self, design: "Design") -> float:
+        """How many columns it adds to a belief."""
+        return 0
 
     def error(self, design: "Design") -> float:
         """A rough figure for the squared error that it leaves, in true variances."""
@@ -93,9 +97,11 @@ class Design:
     tail: tuple[int, ...] = ()
     """The nodes between the targets and the outputs."""
     conditioned: tuple[int, ...] = ()
-    """The noise sites that some pass holds at chosen values."""
+    """The noise sites whose variables a later pass shifts."""
+    fixed: tuple[int, ...] = ()
+    """The noise sites that the forward pass holds at given values."""
     cases: int = 1
-    """How many such values the forward pass takes at once."""
+    """How many such values it takes at once."""
     error_left: float = 0.0
     """The sum of `error_without` over the estimators that were left out."""
     _demands: dict[Any, Demand] = field(default_factory=dict)
@@ -131,9 +137,9 @@ class Design:
 
     @property
     def demand(self) -> Demand:
-        key = self.targets, self.tail, self.conditioned
+        key = self.targets, self.tail, self.conditioned, self.fixed
         if key not in self._demands:
-            self._demands[key] = Demand(self.graph, *key, self.matches_moments, self.diagonal_only)
+            self._demands[key] = Demand(self)
         return self._demands[key]
 
     @cached_property
@@ -170,7 +176,10 @@ class Design:
         return work / self.graph.forward_work
 
     @cached_property
+    def width(self) -> float:
+        return sum(estimator.width(self) for estimator in self.estimators)
+
+    @cached_property
     def error(self) -> float:
-        fits = sum(node.kind == "nonlinear" for node in self.graph.nodes)
-        own = sum(estimator.error(self) for estimator in self.estimators)
-        return LEAST_ERROR + fits * ERROR_OF_A_FIT + self.error_left + own
+        """Of its estimators, and for want of the others."""
+        return self.error_left + sum(estimator.error(self) for estimator in self.estimators)

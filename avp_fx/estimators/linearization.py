@@ -37,9 +37,8 @@ class Conditioning:
 
     shifts: Mapping[int, Tensor] = field(default_factory=dict)
     """By node: the mean of the site's standardised noise in each case."""
-    spreads: Mapping[int, Tensor] = field(default_factory=dict)
-    """By node: its standard deviation in each case, where that is not 1."""
     weights: Tensor | None = None
+    """Given where each case fixes those sites' noise wholly."""
 
     def applied(self, n: int, linear: Linearization, rows: Rows) -> Linearization:
         """A node's linearisation, given each case."""
@@ -54,7 +53,4 @@ class Conditioning:
             return given
         slope = 1 + linear.gain * self.shifts[n]
         given = replace(given, push=lambda d: d * slope, spread=lambda v: v * slope.square())
-        if (spread := self.spreads.get(n)) is None:
-            return given
-        fresh = None if linear.fresh is None else linear.fresh * spread.square()
-        return replace(given, noise=noise * spread, gain=linear.gain * spread, fresh=fresh)
+        return given if self.weights is None else replace(given, noise=None, fresh=None)

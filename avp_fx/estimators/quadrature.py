@@ -37,8 +37,8 @@ class Quadrature(Estimator):
 
     @classmethod
     def obstacle(cls, design: Design) -> str:
-        if not design.targets_suffice or design.conditioned:
-            return "it needs swept outputs, and no other conditioning"
+        if not design.targets_suffice or design.fixed:
+            return "it needs swept outputs, and no mask cases"
         if not _can_saturate(design, design.targets):
             return "no nonlinearity is fitted to a sum of correlated entries"
         return "" if _has_few_outputs(design.graph) else "no one direction dominates so many outputs"
@@ -50,8 +50,11 @@ class Quadrature(Estimator):
 
     @classmethod
     def error_without(cls, design: Design) -> float:
-        applies = _has_few_outputs(design.graph) and _can_saturate(design, design.graph.outputs)
-        return heuristics.SATURATION_ERROR * applies
+        graph = design.graph
+        if not (_has_few_outputs(graph) and _can_saturate(design, graph.outputs)):
+            return 0.0
+        sites = graph.of_kind("noise", graph.before_a_fit(graph.outputs))
+        return heuristics.SATURATION_ERROR * (1 - len(design.fixed) / len(sites))
 
     def work(self, design: Design) -> float:
         nodes = design.graph.nodes
@@ -88,7 +91,7 @@ def _has_few_outputs(graph: NoiseGraph) -> bool:
 
 
 def _can_saturate(design: Design, ends: Iterable[int]) -> bool:
-    before = design.graph.before_nonlinearity(ends)
+    before = design.graph.before_a_fit(ends)
     return design.matches_moments and any(design.graph.nodes[n].breaks_diagonal for n in before)
 
 

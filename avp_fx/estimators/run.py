@@ -92,14 +92,12 @@ class Run:
             belief = self._admitted(SourceKey(n, True), site, belief)
         elif linear.noise is not None:
             fresh = plus(fresh, linear.noise.square())
+        if n in self.design.demand.certain:
+            return belief
         if fresh is None or n in self.design.demand.postponed:
             return replace(belief, pending=fresh)
-        source = Source(fresh, rows)
-        if (
-            node.masks_correlated
-            and linear.gain is not None
-            and (columns := operands[0].columns()) is not None
-        ):
+        source, columns = Source(fresh, rows), operands[0].columns() if node.masks_correlated else None
+        if columns is not None and linear.gain is not None:
             source = Source(fresh, rows, columns * linear.gain, node.shared)
         return self._admitted(SourceKey(n, False), source, belief)
 

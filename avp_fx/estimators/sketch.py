@@ -67,7 +67,13 @@ class Sketch(Estimator):
         for node in map(nodes.__getitem__, demand.corrected):
             maps = bool(node.pooling.positions)
             work += node.passes(2 + maps, columns) + node.passes(6 + 12 * maps, design.cases)
-        return work + sum(nodes[key.node].passes(3, columns) for key in self.sources)
+        entered = (nodes[key.node] for key in self.sources)
+        return work + sum(
+            node.passes(3 + node.masks_correlated * design.width / 8, columns) for node in entered
+        )
+
+    def width(self, design: Design) -> float:
+        return self.rank
 
     def error(self, design: Design) -> float:
         sites = sum(node.kind == "noise" for node in design.graph.nodes)

@@ -31,7 +31,7 @@ class Subspace(Estimator):
 
     @classmethod
     def obstacle(cls, design: Design) -> str:
-        if not design.untracked or design.trackers:
+        if not design.untracked or design.width:
             return "other estimators hold the correlations"
         if not design.targets_suffice:
             return "it serves hidden layers only"

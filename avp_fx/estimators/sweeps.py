@@ -10,7 +10,6 @@ carries their covariance on as exact columns.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,14 +49,20 @@ class Sweeps(Estimator):
                 yield design.plus(cls(), targets=tuple(targets), tail=tuple(tail))
 
     def work(self, design: Design) -> float:
-        nodes, swept, count = design.graph.nodes, design.graph.upstream(design.targets), _count(design)
+        nodes, swept, count = (
+            design.graph.nodes,
+            design.graph.upstream(design.targets) - design.demand.certain,
+            _count(design),
+        )
         sweeps = count * design.cases
         work = sum(
             nodes[n].pushes(sweeps, True) + nodes[n].passes(len(design.graph.users[n]) > 1, sweeps)
             for n in swept
         )
         for node in (nodes[key.node] for key in design.demand.sources if key.node in swept):
-            work += node.passes(4, sweeps / 2) + sweeps * count * node.size
+            # A mask on correlated entries has variables for each column that reaches it.
+            layers = 1 + node.masks_correlated * design.width / 4
+            work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size
         return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
 
     def reason(self, design: Design) -> str:
@@ -68,20 +73,22 @@ class Sweeps(Estimator):
             return "full", "transposed sweeps give its covariance"
         if n in design.tail:
             return "full", "the sweeps' covariance is carried on"
-        if design.graph.nodes[n].breaks_diagonal and n not in design.demand.carriers:
+        demand = design.demand
+        if design.graph.nodes[n].breaks_diagonal and n not in demand.carriers and n not in demand.certain:
             return "diagonal", "the sweeps account for its correlations"
         return None
 
     def finish(self, run: Run) -> None:
         run.cotangents = dict(_cotangents(run))
-        total: Any = None
+        total = None
         for key, source in reversed(run.sources.items()):
             if (cotangent := run.cotangents.get(key.node)) is not None and key.is_site:
                 run.sensitivities[key.node] = source.sensitivity(cotangent)
                 total = plus(total, gram(run.sensitivities[key.node]))
             elif cotangent is not None:
                 total = plus(total, source.gram(cotangent))
-        run.joint = Joint(run.target_means(run.beliefs), total)
+        means = run.target_means(run.beliefs)
+        run.joint = Joint(means, means.new_zeros(*means.shape, means.shape[-1]) if total is None else total)
 
     def read(self, run: Run, n: int) -> Estimate | None:
         design, path = run.design, [n]

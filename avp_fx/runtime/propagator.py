@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.errors import DroppedCorrelationWarning
@@ -51,7 +51,7 @@ class Propagator:
         ] * state.bfloat16
         endings = {x.ending.kind: 0 for x in state.outputs if x.ending and x.ending.detached}
         notes += [f"The final {kind} is integrated over its logits' Gaussian." for kind in endings]
-        cost = total_work(state.module.graph.nodes).per_row(rows) / state.forward.per_row(rows)
+        cost = total_work(self._unrounded().graph.nodes).per_row(rows) / state.forward.per_row(rows)
         return explain(state.facts, state.decision, cost, state.is_exact and not endings, notes)
 
     def warn_of_dropped_correlations(self) -> bool:
@@ -72,12 +72,15 @@ class Propagator:
     @cached_property
     def portable(self) -> Callable[[Sequence[Tensor]], Any]:
         """For an outer export or compile: one graph, in the model's own precision."""
-        state = copy.copy(self.state)
-        state.bfloat16 = False
-        module = run_passes(state, start="narrow").module
+        module = self._unrounded()
         for node in module.graph.nodes:
             node.target = _SPELLED_OUT.get(node.target, node.target)
         return self._wrapped(private.forward_of(whole(module)))
+
+    def _unrounded(self) -> fx.GraphModule:
+        state = copy.copy(self.state)
+        state.bfloat16 = False
+        return run_passes(state, start="narrow").module
 
     def _wrapped(self, run: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[Tensor]], Any]:
         weights = (lambda: ()) if self.state.frozen else self.state.captured.weights

@@ -56,7 +56,7 @@ class Bound:
         return random_operands(self.call)
 
 
-def applied(rule: Rule, call: fx.Node, load: Callable[[fx.Node], Any], silenced: bool = False) -> Step:
+def applied(rule: Any, call: fx.Node, load: Callable[[fx.Node], Any], silenced: bool = False) -> Any:
     """`silenced`: as if the step's dropout kept everything."""
     args: Any = fx.node.map_arg(call.args, load)
     if silenced and call.target in _KEEP_ARGUMENT:

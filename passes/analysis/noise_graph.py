@@ -50,7 +50,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             entries=count(facts.layouts[n].block()),
             variables=count(facts.layouts[n].block(step.shared)),
             shared=step.shared,
-            drop_rate=(drop_rate(node) or _USUAL_RATE) if has_rate else None,
+            drop_rate=(drop_rate(node) or _USUAL_RATE) if has_rate else 0,
             combines_correlated=sums[n] or shares[n],
             breaks_diagonal=breaks[n],
             masks_correlated=any(not facts.is_independent(x, axis) for x in operands for axis in step.shared),

@@ -15,12 +15,13 @@ from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.interface import Design
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
-from avp_fx.passes.analysis.binding import applied
+from avp_fx.passes.analysis.binding import Bound, applied
 from avp_fx.passes.analysis.dependence import Dependence, shape_of
 from avp_fx.passes.editing import is_random, value
 from avp_fx.passes.lower.prefix import Prefix
 from avp_fx.passes.simplify.endings import Output
 from avp_fx.results.result import Link, Moments
+from avp_fx.rules.registry import is_pointwise
 from avp_fx.rules.step import Random
 
 
@@ -66,6 +67,10 @@ class Propagation:
 
         step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
         linear = step.linearize()
+        if n in self.design.demand.certain and step.kind == "nonlinear" and _is_aten_curve(bound):
+            # With no variance to integrate over, the operator itself is many times cheaper than its rule.
+            mean = applied(bound.call.target, bound.call, lambda x: load(x).mean if is_random(x) else load(x))
+            return replace(linear, mean=mean)
         if n in muted and linear.noise is not None:
             return replace(linear, noise=linear.noise * 0)
         return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
@@ -79,6 +84,11 @@ def _fixed(known: Mapping[Any, Any], symbols: Mapping[Any, Any], node: fx.Node) 
     # A random node, of which only the shape is read.
     shape = [private.evaluate(size, symbols) for size in shape_of(node)]
     return torch.empty((), dtype=example.dtype, device=example.device).expand(shape)
+
+
+def _is_aten_curve(bound: Bound) -> bool:
+    op = bound.call.target
+    return len(bound.operands) == 1 and is_pointwise(op) and getattr(op, "namespace", "aten") == "aten"
 
 
 def _ended(result: Moments, output: Output) -> Moments:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from avp_fx.core.private import hint
+from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.editing import drop_rate, module_path, origin_name, site_name, source_line, value
@@ -52,6 +53,11 @@ def exactness(design: Design) -> list[bool]:
     carried: list[bool] = []
     for n, node in enumerate(nodes):
         known, sound = (all(facts[x] for x in node.operands) for facts in (carried, modelled))
+        if n in design.fixed or n in design.demand.certain:
+            enumerated = n not in design.fixed or design.trackers[SourceKey(n, True)] in exact
+            carried.append(known and enumerated)
+            modelled.append(sound and enumerated)
+            continue
         if node.kind == "nonlinear":
             apart = not node.combines_correlated and all(nodes[x].is_uncorrelated for x in node.operands)
             carried.append(known and node.bilinear and apart and design.matches_moments)

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from avp_fx.core.options import Options
 from avp_fx.estimators import ESTIMATORS
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.heuristics import BUDGET, LEEWAY
+from avp_fx.estimators.heuristics import (
+    BUDGET,
+    ERROR_OF_A_FIT,
+    LEAST_ERROR,
+    LEEWAY,
+    MOST_COST,
+    TOLERATED_ERROR,
+)
 from avp_fx.estimators.interface import Design, Estimator
 
 
@@ -32,8 +39,10 @@ def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Des
 
 def choose(designs: Sequence[Design]) -> Design:
     """Sampling's squared error falls as 1 / cost, so the least product gains most over it."""
-    budget = max(BUDGET, LEEWAY * min(design.cost for design in designs))
-    return min((design for design in designs if design.cost <= budget), key=lambda d: d.cost * d.error)
+    sound = [d for d in designs if d.error <= TOLERATED_ERROR and d.cost <= MOST_COST] or designs
+    budget = max(BUDGET, LEEWAY * min(design.cost for design in sound))
+    floor = LEAST_ERROR + ERROR_OF_A_FIT * sum(node.kind == "nonlinear" for node in designs[0].graph.nodes)
+    return min((d for d in sound if d.cost <= budget), key=lambda d: d.cost * (floor + d.error))
 
 
 def plan(graph: NoiseGraph, options: Options) -> Decision:
