@@ -3,13 +3,15 @@
 from importlib import import_module
 from types import ModuleType
 
-from avp_fx.api.added_dropout import add_batchnorm_noise, add_dropout
+from avp_fx.api import migration  # noqa: F401
+from avp_fx.api.added_dropout import AddedDropout, add_dropout
 from avp_fx.api.backend import moments
+from avp_fx.api.batchnorm_noise import BatchStatistics, add_batchnorm_noise
 from avp_fx.api.calibrating import calibrate
 from avp_fx.api.checking import Report, check
 from avp_fx.api.custom_rules import register_rule
 from avp_fx.api.predicting import predict
-from avp_fx.api.sampling import monte_carlo
+from avp_fx.api.sampling import MonteCarlo, monte_carlo, stochastic
 from avp_fx.api.transformed import Transformed, transform
 from avp_fx.core.errors import (
     AvpError,
@@ -20,35 +22,24 @@ from avp_fx.core.errors import (
     PlanTooLargeError,
     UnsupportedOpError,
     UntrackedAxisError,
-)
-from avp_fx.results.plan import Plan
+)  # fmt: skip
+from avp_fx.results.calibration import Calibration
+from avp_fx.results.plan import EstimatorPlan, NodePlan, NoiseSite, Plan
 from avp_fx.results.result import Moments
-from avp_fx.runtime.noisy_view import stochastic
+from avp_fx.runtime.noisy_view import Stochastic
 
 __all__ = [
-    "AvpError",
-    "CaptureError",
-    "DroppedCorrelationWarning",
-    "Moments",
-    "NoNoiseError",
-    "OptionError",
-    "Plan",
-    "PlanTooLargeError",
-    "Report",
-    "Transformed",
-    "UnsupportedOpError",
-    "UntrackedAxisError",
-    "add_batchnorm_noise",
-    "add_dropout",
-    "calibrate",
-    "check",
-    "moments",
-    "monte_carlo",
-    "predict",
-    "register_rule",
-    "stochastic",
-    "transform",
-]
+    "AddedDropout", "AvpError", "BatchStatistics", "Calibration", "CaptureError", "DroppedCorrelationWarning",
+    "EstimatorPlan", "Moments", "MonteCarlo", "NoNoiseError", "NodePlan", "NoiseSite", "OptionError", "Plan",
+    "PlanTooLargeError", "Report", "Stochastic", "Transformed", "UnsupportedOpError", "UntrackedAxisError",
+    "add_batchnorm_noise", "add_dropout", "calibrate", "check", "moments", "monte_carlo", "predict",
+    "register_rule", "stochastic", "transform",
+]  # fmt: skip
+
+# A pickle names a class by its module, and only this one is sure to stay.
+for _public in (*map(globals().get, __all__), BatchStatistics.Draw):
+    if isinstance(_public, type):
+        _public.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

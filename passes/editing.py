@@ -187,8 +187,8 @@ def storage_of(node: Any) -> fx.Node:
     return node
 
 
-def entry(x: Tensor, axis: int) -> Tensor:
-    """Marks a fixed value whose rows, along `axis`, the propagation may take a few at a time."""
+def entry(x: Any, mark: int) -> Any:
+    """Marks a value that differs between the pieces of a call: rows along that axis, or that site's noise."""
     return x
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from avp_fx.core import private
+from avp_fx.core import precision
 from avp_fx.core.memory import require_memory
 from avp_fx.core.options import Options
 from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
@@ -123,7 +123,7 @@ def _narrow(state: Compilation) -> None:
     design = state.decision.design
     large = sum(node.push_work for node in design.graph.nodes) > LEAST_WORK_FOR_BFLOAT16
     rough = design.matches_moments and state.options.cov != "full" and not state.is_exact
-    state.bfloat16 = state.bfloat16 and large and rough and private.has_bfloat16(state.device)
+    state.bfloat16 = state.bfloat16 and large and rough and precision.has_bfloat16(state.device)
     state.module = narrow(state.traced, state.bfloat16)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import avp_fx
-from avp_fx.core import private
+from avp_fx.core import precision
 from tests.oracles import Function, mlp, trained
 
 
@@ -74,7 +74,7 @@ def test_bfloat16_columns_change_little_on_any_processor(kind, monkeypatch):
     model, x = wide(kind)
     model, results = trained(model, [x]), {}
     for enabled in (False, True):
-        monkeypatch.setattr(private, "has_bfloat16", lambda _, enabled=enabled: enabled)
+        monkeypatch.setattr(precision, "has_bfloat16", lambda _, enabled=enabled: enabled)
         net = avp_fx.transform(model, example_inputs=x[:4])
         with torch.no_grad(), ProductTypes() as products:
             results[enabled] = net(x[:4])

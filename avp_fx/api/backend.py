@@ -26,7 +26,6 @@ class Uncertain(Tensor):
     """Carries `Moments` where Dynamo needs a tensor. Every operator raises, as it would lose the variance."""
 
     moments: Moments
-    __torch_function__: Any = private.disabled_torch_function
 
     @staticmethod
     def __new__(cls, moments: Moments) -> "Uncertain":
@@ -96,7 +95,9 @@ class _Graph(nn.Module):
         self.graph_module.recompile()
 
     def forward(self, *values: Any) -> Any:
-        return private.with_provenance(self.graph_module, values)
+        # A trace of this run then keeps each node's source line.
+        with fx.traceback.preserve_node_meta():
+            return fx.Interpreter(self.graph_module).run(*values)
 
 
 class _FromDynamo(Transformed):

@@ -11,6 +11,7 @@ from avp_fx.api.sampling import monte_carlo
 from avp_fx.api.transformed import Transformed
 from avp_fx.core.errors import OptionError
 from avp_fx.core.options import require_count
+from avp_fx.core.storage import Stored
 from avp_fx.core.structure import split
 from avp_fx.core.tables import Printable, Table
 from avp_fx.results.result import Moments
@@ -18,7 +19,7 @@ from avp_fx.runtime.capturing_module import as_call
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Printable):
+class Report(Printable, Stored):
     """Over all the output entries that vary. The sampling's own noise is taken out of the errors."""
 
     mean_err: float

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import split
-from avp_fx.progress import with_progress
 from avp_fx.results.result import Moments, concatenated
 
 _LABEL_KEYS = ("labels", "label", "target", "y")
@@ -24,7 +24,7 @@ def batches(
     """
     device = next((t.device for t in (*module.parameters(), *module.buffers())), None)
     empty = True
-    for batch in with_progress(loader, task, progress):
+    for batch in tqdm(loader, task, leave=False, disable=not progress):
         empty, batch = False, dict(batch) if isinstance(batch, Mapping) else batch
         batch = pytree.tree_map_only(Tensor, lambda x: x.to(device), batch)
         if isinstance(batch, dict):

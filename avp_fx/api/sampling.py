@@ -1,139 +1,26 @@
-"""`monte_carlo`: the same results by sampling, done as well as sampling can be."""
+"""`stochastic` and `monte_carlo`: one sample, and the results of `transform` by sampling."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from avp_fx.core import private
-from avp_fx.core.correlation import Correlation
-from avp_fx.core.errors import AvpError
-from avp_fx.core.numerics import widened
 from avp_fx.core.options import require_count
-from avp_fx.passes.analysis.cost import Footprint
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
-from avp_fx.passes.lower.sampling import for_sampling
-from avp_fx.passes.simplify.endings import Ending
-from avp_fx.progress import with_progress
-from avp_fx.results.result import Link, Moments
-from avp_fx.runtime.capturing_module import Specializing
-from avp_fx.runtime.runner import chunk_bytes, executable
-
-# Samples are kept, for `covariance` and `probs`, up to this many entries of each output.
-_MOST_KEPT_ENTRIES = 2**25
-_LEAST_KEPT_SAMPLES = 16
-_TABLE_ENTRIES = 2**14
+from avp_fx.runtime.capturing_module import CapturingModule
+from avp_fx.runtime.noisy_view import Stochastic, require_module
+from avp_fx.runtime.sampler import Sampler
 
 
-class _Running:
-    """Streams samples of one output into their moments."""
-
-    def __init__(self, first: Tensor, samples: int) -> None:
-        if not first.is_floating_point():
-            first = first.float()
-        self.dtype, self.centre = first.dtype, widened(first.detach()).nan_to_num(0, 0, 0)
-        self.count = 0
-        self.first = self.second = torch.zeros_like(self.centre)
-        self.kept: list[Tensor] = []
-        self.room = min(samples, max(_LEAST_KEPT_SAMPLES, _MOST_KEPT_ENTRIES // max(1, first.numel())))
-
-    def add(self, samples: Tensor) -> None:
-        apart = samples - self.centre
-        self.first, self.second = self.first + apart.sum(0), self.second + apart.square().sum(0)
-        if self.count < self.room:
-            self.kept.append(apart[: self.room - self.count])
-        self.count += len(samples)
-
-    def moments(self, freedom: int, ending: Ending | None) -> Moments:
-        shift = self.first / self.count
-        var = ((self.second - shift * self.first) / freedom).clamp_min(0).masked_fill(shift.isinf(), 0)
-        kept = Correlation(torch.cat(self.kept).sub_(shift).nan_to_num_(0), kind="samples")
-        link = None if ending is None else Link(ending.kind, ending.dim)
-        return Moments.trusted((self.centre + shift).to(self.dtype), var, kept, link)
-
-
-class _Sampler:
-    def __init__(
-        self, captured: Captured, samples: int, stratified: bool, compiles: bool, shows: bool
-    ) -> None:
-        self._captured, self._samples, self._stratified, self._shows = captured, samples, stratified, shows
-        self._graph = for_sampling(captured.module)
-        self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
-        self._footprint = Footprint(self._graph.each.graph)
-        self._once = executable(self._graph.once, compiles)
-        self._each = private.forward_of(self._graph.each)
-        self._draw = torch.compile(self._chunk, fullgraph=True) if compiles else self._chunk
-        self.accepts = private.shape_guard(captured.inputs)
-
-    @property
-    def portable(self) -> Callable[[Sequence[Tensor]], Any]:
-        raise AvpError("monte_carlo cannot be exported, or compiled from outside. Pass it compile=True.")
-
-    def for_shapes(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-        symbols = self._captured.symbols(tensors)
-        masks = [
-            [private.evaluate(private.expression(n), symbols) for n in shape] for shape in self._graph.masks
-        ]
-        at_once = max(1, chunk_bytes(self._device) // max(1, self._footprint.at(symbols)[1]))
-        return lambda inputs: self._sampled(inputs, masks, -(-self._samples // at_once))
-
-    def _chunk(self, numbers: Tensor, table: Tensor | None, keys: Sequence[Any], fixed: Sequence[Any]) -> Any:
-        def sample(number: Tensor) -> Any:
-            uniforms = [
-                torch.rand(key, device=number.device) if table is None else table[key + number]
-                for key in keys
-            ]
-            return self._each(*uniforms, *fixed)
-
-        return torch.func.vmap(sample, randomness="different")(numbers)
-
-    def _sampled(self, tensors: Sequence[Tensor], masks: Sequence[Sequence[int]], pieces: int) -> Any:
-        fixed = self._once(*self._captured.weights(), *tensors)
-        table, keys = _strata(self._samples, masks, self._device) if self._stratified else (None, masks)
-        chunks = torch.arange(self._samples, dtype=torch.int32, device=self._device).tensor_split(pieces)
-        totals: list[Any] = []
-        for numbers in with_progress(chunks, "Sampling", self._shows):
-            with private.any_batch_size():
-                results = self._draw(numbers, table, keys, fixed)
-            pairs = zip(results, self._graph.random, strict=True)
-            totals = totals or [
-                _Running(x[0], self._samples) if random else x[0].clone() for x, random in pairs
-            ]
-            for total, result in zip(totals, results, strict=True):
-                if isinstance(total, _Running):
-                    total.add(result)
-        # A stratified mean is nearly exact, so estimating it costs the variance no degree of freedom.
-        freedom = self._samples - (not self._stratified)
-        ended = zip(totals, self._graph.endings, strict=True)
-        return self._captured.output.filled(
-            x.moments(freedom, ending) if isinstance(x, _Running) else Moments.of(x) for x, ending in ended
-        )
-
-
-def _strata(
-    samples: int, masks: Sequence[Sequence[int]], device: torch.device
-) -> tuple[Tensor, list[Tensor]]:
-    """A Latin hypercube too large to store: entry e of a mask takes `table[key[e] + t]` in sample t.
-
-    The table holds many random orders of the strata, each twice over, and a key starts anywhere in one.
-    """
-    count = max(16, _TABLE_ENTRIES // samples)
-    jitter = (torch.arange(count, device=device)[:, None] + torch.rand((), device=device)) / count
-    orders = (torch.rand(count, samples, device=device).argsort(1) + jitter) / samples
-    starts = (torch.randint(count * samples, shape, dtype=torch.int32, device=device) for shape in masks)
-    return orders.repeat(1, 2).flatten(), [2 * start - start % samples for start in starts]
-
-
-class MonteCarlo(Specializing):
+class MonteCarlo(CapturingModule):
     def __init__(self, model: nn.Module, samples: int, stratified: bool, shows: bool, *settings: Any) -> None:
         super().__init__(model, *settings)
         require_count("samples", samples, least=2)
         self.samples, self.stratified, self.shows = samples, stratified, shows
 
-    def build(self, captured: Captured, modes: Modes, compiles: bool) -> _Sampler:
-        return _Sampler(captured, self.samples, self.stratified, compiles, self.shows)
+    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Sampler:
+        return Sampler(captured, self.samples, self.stratified, compiles, self.shows)
 
 
 def monte_carlo(
@@ -153,3 +40,13 @@ def monte_carlo(
     hypercube), which is worth about twice as many independent samples.
     """
     return MonteCarlo(model, samples, stratified, progress, compile, select, rates)
+
+
+def stochastic(model: nn.Module, *, modes: Mapping[type, bool] | None = None) -> Stochastic:
+    """A view of `model` in which each call is one Monte-Carlo sample, whatever mode `model` is in.
+
+    `modes` sets the train flag of whole classes, where the automatic choice is not the one you want.
+    """
+    require_module(model)
+    inherited = model.overrides if isinstance(model, Stochastic) else {}
+    return Stochastic(model.model if isinstance(model, Stochastic) else model, {**inherited, **(modes or {})})

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from avp_fx.core import private
 from avp_fx.core.cloning import snapshot
 from avp_fx.core.errors import AvpError
 from avp_fx.core.options import Cov, Method, Options
@@ -12,11 +13,11 @@ from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.results.calibration import Calibration, restored
 from avp_fx.results.plan import Plan
-from avp_fx.runtime.capturing_module import Specializing, as_call
+from avp_fx.runtime.capturing_module import CapturingModule, as_call
 from avp_fx.runtime.propagator import Propagator
 
 
-class Transformed(Specializing):
+class Transformed(CapturingModule):
     """Takes the model's arguments, and returns its output with a `Moments` for each floating-point tensor."""
 
     def __init__(
@@ -30,8 +31,20 @@ class Transformed(Specializing):
         super().__init__(model, compile, select, rates)
         self.options = options
         self.calibration: Calibration | None = None
-        self.register_load_state_dict_pre_hook(_expect_calibration)
-        self.register_load_state_dict_post_hook(_follow_weights)
+        self._register_hooks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() | {"options": vars(self.options)}
+        return private.without_load_hooks(state, expect_calibration, follow_weights)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(private.without_load_hooks(state, expect_calibration, follow_weights))
+        self.options = Options(**state["options"])
+        self._register_hooks()
+
+    def _register_hooks(self) -> None:
+        self.register_load_state_dict_pre_hook(expect_calibration)
+        self.register_load_state_dict_post_hook(follow_weights)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(*args, **kwargs)
@@ -72,16 +85,16 @@ class Transformed(Specializing):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transformed":
         super()._apply(fn, recurse)
-        _follow_weights(self)
+        follow_weights(self)
         return self
 
 
-def _expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+def expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     # A calibration belongs to the weights that it was saved with.
     net.calibration = restored(state, prefix, next((x.device for x in net.model.parameters()), None))
 
 
-def _follow_weights(net: Transformed, *_: Any) -> None:
+def follow_weights(net: Transformed, *_: Any) -> None:
     if net.snapshot is not None:
         net.freeze()
 
@@ -116,9 +129,6 @@ def transform(
     if isinstance(example_inputs, Mapping):
         net.prepared(as_call((), dict(example_inputs)))
     elif example_inputs is not None:
-        net.prepared(
-            as_call(
-                tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
-            )
-        )
+        several = isinstance(example_inputs, tuple | list)
+        net.prepared(as_call(tuple(example_inputs) if several else (example_inputs,), {}))
     return net

@@ -25,3 +25,10 @@ def fine(x: Tensor) -> Tensor:
 
 def coarsely(function: Map, *tensors: Tensor) -> Tensor:
     return fine(function(*map(coarse, tensors)))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

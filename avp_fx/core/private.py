@@ -1,10 +1,10 @@
 """Every private or experimental PyTorch name that avp_fx relies on: the one file to check on an upgrade."""
 
 import contextlib
-import ctypes
 import json
 import operator
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -12,39 +12,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch._C import _select_conv_backend
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
-from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.library import CustomOpDef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-__all__ = [
-    "CustomOpDef",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "dynamo_config",
-    "enable_python_dispatcher",
-    "error_on_graph_break",
-    "maybe_mark_dynamic",
-    "outside_tracing",
-    "pytree",
-]
 
 _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
@@ -54,8 +41,6 @@ LIBRARIES = (
     "<eval_with_key>",
 )
 BatchNorm = nn.modules.batchnorm._BatchNorm
-ConvNd = nn.modules.conv._ConvNd
-DropoutNd = nn.modules.dropout._DropoutNd
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -184,7 +169,7 @@ def shallow_clone(module: nn.Module) -> nn.Module:
 
     `copy.copy` fails on parametrised modules, and `copy.deepcopy` on old-style `weight_norm`.
     """
-    clone = object.__new__(type(module))
+    clone = (Findable if isinstance(module, Findable) else object).__new__(type(module))
     vars(clone).update(
         {k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()}
     )
@@ -196,46 +181,66 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod") if isinstance(module, torch._dynamo.OptimizedModule) else module  # noqa: B009
 
 
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def wrapper_tensor(cls: type, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-
-
-disabled_torch_function = torch._C._disabled_torch_function_impl
 
 
 def has_autograd(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
 
 
-def any_batch_size() -> Any:
+_selecting, _selectors = threading.Lock(), [torch._C._select_conv_backend]
+
+
+def _select_unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
+    shapes = input.fake_mode.shape_env if isinstance(input, FakeTensor) else None
+    with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+        return _selectors[0](input, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def any_batch_size() -> Iterator[None]:
     """While shapes are traced, the choice of a convolution's kernel would otherwise guard on batch < 16."""
-
-    def select(input: Any, *args: Any, **kwargs: Any) -> Any:
-        shapes = input.fake_mode.shape_env if isinstance(input, FakeTensor) else None
-        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-            return _select_conv_backend(input, *args, **kwargs)
-
-    return patch.object(torch._C, "_select_conv_backend", select)
+    # One stack for all threads: whichever leaves last puts back what the first found.
+    with _selecting:
+        _selectors.append(torch._C._select_conv_backend)
+        torch._C._select_conv_backend = _select_unguarded
+    try:
+        yield
+    finally:
+        with _selecting:
+            torch._C._select_conv_backend = _selectors.pop()
 
 
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 matrices in hardware."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+_findable: WeakValueDictionary[int, Any] = WeakValueDictionary()
+found_by_id = _findable.__getitem__
 
 
-def traced_module(identity: int) -> Any:
-    """The module that Dynamo is tracing, by `id`: torch 2.11 passes no module to a constant function."""
-    return ctypes.cast(identity, ctypes.py_object).value
+class Findable(nn.Module):
+    """For a function that Dynamo runs as it traces: torch 2.11 passes it an `id`, but no module."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        module = super().__new__(cls)
+        _findable[id(module)] = module
+        return module
+
+
+def allow_rnn_in_this_trace() -> None:
+    allowed = contextlib.ExitStack()
+    allowed.enter_context(torch._dynamo.config.patch(allow_rnn=True))
+    InstructionTranslator.current_tx().output.add_cleanup_hook(allowed.close)
+
+
+def without_load_hooks(state: dict[str, Any], *hooks: Any) -> dict[str, Any]:
+    """A module's state, less some of the hooks of `load_state_dict`."""
+    tables = {name: state[name] for name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")}
+    for name, table in tables.items():
+        tables[name] = type(table)({key: x for key, x in table.items() if getattr(x, "hook", x) not in hooks})
+    return state | tables
 
 
 def graph_break(module: fx.GraphModule) -> str | None:
@@ -253,12 +258,6 @@ def is_wrapped_float(placeholder: fx.Node) -> bool:
 def is_module_state(placeholder: fx.Node) -> bool:
     marked = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
     return marked or isinstance(placeholder.meta["example_value"], nn.Parameter)
-
-
-def with_provenance(module: fx.GraphModule, values: Sequence[Any]) -> Any:
-    """Runs a graph so that a trace of the run keeps each node's source line."""
-    with fx.traceback.preserve_node_meta():
-        return fx.Interpreter(module).run(*values)
 
 
 def whole_stack_traces() -> Any:

@@ -81,9 +81,9 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
         for e in engines
     ]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
-    if 3 * dimensions <= count:
-        values, vectors = torch.linalg.eigh(half.T @ half / len(half))
-        half = half @ (vectors / values.sqrt()) @ vectors.T
-    else:
-        half = half / half.square().mean(0).sqrt()
+    # The first dimensions are a covariance's columns. As many as the points allow are made exactly white.
+    lead = half[:, : dimensions if 3 * dimensions <= count else count // 8]
+    values, vectors = torch.linalg.eigh(lead.T @ lead / len(lead))
+    lead.copy_(lead @ (vectors / values.sqrt()) @ vectors.T)
+    half = half / half.square().mean(0).sqrt()
     return torch.stack([half, -half], 1).flatten(0, 1)

@@ -13,9 +13,14 @@ from torch import Tensor
 
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
-from avp_fx.results.result import Moments
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+
+
+class Leaf:
+    """The base of `Moments`, which stands whole where a tensor would."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,10 @@ class Template:
 
 def split(value: Any, role: str) -> tuple[list[Any], Template]:
     """The tensors and `Moments` in `value`, and the rest of it. `role` names it in errors."""
-    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
+    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Leaf))
     found, constants = [], []
     for place, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor | Moments):
+        if isinstance(leaf, Tensor | Leaf):
             found.append(leaf)
         elif isinstance(leaf, PLAIN):
             constants.append((place, type(leaf), leaf))
@@ -59,14 +64,14 @@ def positional(count: int) -> Template:
 
 def leaves(value: Any) -> list[Any]:
     """The first result of `split`, in a form that Dynamo can trace."""
-    found = pytree.tree_leaves(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
-    return [leaf for leaf in found if isinstance(leaf, Tensor | Moments)]
+    found = pytree.tree_leaves(value, is_leaf=lambda leaf: isinstance(leaf, Leaf))
+    return [leaf for leaf in found if isinstance(leaf, Tensor | Leaf)]
 
 
-def mapped_moments(value: Any, function: Callable[[Moments], Moments]) -> Any:
+def mapped_moments(value: Any, function: Callable[[Any], Any]) -> Any:
     """`value`, with `function` applied to its first `Moments`."""
-    found, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Moments))
-    place = [isinstance(leaf, Moments) for leaf in found].index(True)
+    found, spec = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, Leaf))
+    place = [isinstance(leaf, Leaf) for leaf in found].index(True)
     return pytree.tree_unflatten([*found[:place], function(found[place]), *found[place + 1 :]], spec)
 
 

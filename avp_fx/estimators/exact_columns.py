@@ -34,7 +34,7 @@ class ExactColumns(Estimator):
 
     @classmethod
     def offers(cls, design: Design) -> Iterator[Design]:
-        return (design.plus(cls(sources=frozenset(keys))) for keys in _selections(design))
+        return (design.plus(cls(sources=keys)) for keys in _selections(design))
 
     @classmethod
     def error_without(cls, design: Design) -> float:
@@ -61,7 +61,7 @@ class ExactColumns(Estimator):
         return count if count < math.inf else design.graph.nodes[key.node].size
 
     def reason(self, design: Design) -> str:
-        whose = "each source" if self.sources == set(design.demand.wanted) else "the cheapest noise sites"
+        whose = "each source" if self.sources == set(design.demand.wanted) else "some noise sites"
         return f"a column for each variable of {whose}"
 
     def form(self, design: Design, n: int) -> tuple[str, str] | None:
@@ -90,21 +90,15 @@ class ExactColumns(Estimator):
         return belief.with_part(self.name, Factor(columns))
 
 
-def _selections(design: Design) -> Iterator[list[SourceKey]]:
-    """Every source; or the cheapest of the sites, whose few variables a sketch serves worst."""
+def _selections(design: Design) -> Iterator[frozenset[SourceKey]]:
+    """Every source; or the smallest or the last sites, whose few variables a sketch serves worst."""
     counts, options = design.untracked, design.options
+    sites = [key for key in counts if key.is_site and options.cov != "full"]
+    orders = sorted(sites, key=counts.__getitem__), sites[::-1]
     most = options.rank or (MOST_LOW_RANK_COLUMNS if options.cov == "lowrank" else math.inf)
-    if options.cov == "full" or sum(counts.values()) < most + 1:
-        yield list(counts)
-    sites = [] if options.cov == "full" else [key for key in reversed(counts) if key.is_site]
-    later = {
-        key: sum(design.graph.nodes[n].push_work for n in design.demand.carriers if n > key.node)
-        for key in sites
-    }
-    sites.sort(key=lambda key: counts[key] * (1 + later[key]))
-    for chosen in doubling_prefixes(sites):
-        if len(chosen) < len(counts) and sum(map(counts.__getitem__, chosen)) < most + 1:
-            yield chosen
+    for keys in dict.fromkeys(map(frozenset, [counts, *(x for o in orders for x in doubling_prefixes(o))])):
+        if options.cov == "full" or sum(map(counts.__getitem__, keys)) < most + 1:
+            yield keys
 
 
 def _factor(belief: Belief) -> Tensor | None:

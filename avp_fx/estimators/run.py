@@ -66,8 +66,11 @@ class Run:
         self.advance(self.design.body)
         for estimator in self.design.estimators:
             estimator.finish(self)
-        found = {n: (e.read(self, n) for e in self.design.estimators) for n in self.design.graph.outputs}
-        return {n: next(filter(None, offered), None) or self.from_columns(n) for n, offered in found.items()}
+        return {n: self._read(n) for n in self.design.graph.outputs}
+
+    def _read(self, n: int) -> Estimate:
+        offered = (estimator.read(self, n) for estimator in self.design.estimators)
+        return next(filter(None, offered), None) or self.from_columns(n)
 
     def advance(self, numbers: Iterable[int]) -> None:
         for n in numbers:

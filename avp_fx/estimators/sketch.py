@@ -8,6 +8,7 @@ for more on its own as the rank r grows. With s the sum of the squared columns a
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,12 +77,14 @@ class Sketch(Estimator):
         return self.rank
 
     def error(self, design: Design) -> float:
-        sites = sum(node.kind == "noise" for node in design.graph.nodes)
-        elsewhere = sum(key.is_site and key not in self.sources for key in design.trackers)
+        # A site matters as much as it has nodes after it that carry columns.
+        carriers, sites = sorted(design.demand.carriers), design.graph.of_kind("noise", design.body)
+        reach = {n: 1 + len(carriers) - bisect_left(carriers, n) for n in sites}
+        held = sum(reach[key.node] for key in design.trackers if key.is_site and key not in self.sources)
+        share = max(1 - held / sum(reach.values()), heuristics.LEAST_SKETCHED_SHARE)
         whole = (
             heuristics.OUTPUT_SKETCH_ERROR if _sketched_outputs(design) else heuristics.HIDDEN_SKETCH_ERROR
         )
-        share = max(1 - elsewhere / sites, heuristics.LEAST_SKETCHED_SHARE)
         return whole * share * heuristics.error_left(self.rank, self.least)
 
     def reason(self, design: Design) -> str:

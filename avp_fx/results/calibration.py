@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avp_fx.core.storage import Stored
 from avp_fx.core.structure import mapped_moments
 from avp_fx.results.result import Moments
 
 PREFIX = "calibration."
 
 
-class Calibration(nn.Module):
+class Calibration(Stored, nn.Module):
     """Either `temperature`; or `scale` and `noise_var`, with conformal `scores` or without.
 
     It applies to the model's first floating-point output.

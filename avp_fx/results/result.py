@@ -15,6 +15,8 @@ from avp_fx.core.errors import OptionError
 from avp_fx.core.numerics import widened
 from avp_fx.core.options import as_variance, require_fit
 from avp_fx.core.private import pytree, register_container
+from avp_fx.core.storage import FORMAT, checked
+from avp_fx.core.structure import Leaf
 from avp_fx.core.tables import Table
 from avp_fx.results import classification, links
 from avp_fx.results.links import LinkKind
@@ -30,7 +32,7 @@ class Link:
     logits: "Moments | None" = None
 
 
-class Moments:
+class Moments(Leaf):
     """The mean and variance of a tensor, with the correlations that the plan kept.
 
     One that you build yourself has independent entries, and can be passed to a transformed model
@@ -298,6 +300,16 @@ class Moments:
             + Table(("index", "mean", "std"), rows + more).html()
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        plain = {"correlation": self._correlation, "link": self._link}
+        return _parts(self) | {name: x and vars(x) for name, x in plain.items()} | {"format": FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        correlation, link = map(checked(state).get, ("correlation", "link"))
+        self.mean, self._epistemic = state["mean"], state["var"]
+        self._aleatoric, self._scores = state["aleatoric_var"], state["scores"]
+        self._correlation, self._link = correlation and Correlation(**correlation), link and Link(**link)
+
     def __len__(self) -> int:
         return len(self.mean)
 
@@ -367,31 +379,26 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
 
 
-def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
-    link = moments._link
+def _parts(x: Moments) -> dict[str, Any]:
     parts = {
-        "mean": moments.mean,
-        "var": moments._epistemic,
-        "correlation": moments._correlation,
-        "aleatoric_var": moments._aleatoric,
-        "logits": None if link is None else link.logits,
-        "scores": moments._scores,
+        "mean": x.mean,
+        "var": x._epistemic,
+        "correlation": x._correlation,
+        "aleatoric_var": x._aleatoric,
     }
-    present = {name: part for name, part in parts.items() if part is not None}
+    return parts | {"logits": x._link and x._link.logits, "scores": x._scores}
+
+
+def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
+    present, link = {name: x for name, x in _parts(moments).items() if x is not None}, moments._link
     return list(present.values()), (tuple(present), None if link is None else (link.kind, link.dim))
 
 
 def _unflatten(children: Any, context: Any) -> Moments:
-    names, link = context
-    parts = dict(zip(names, children, strict=True))
-    linked = None if link is None else Link(link[0], link[1], parts.get("logits"))
+    part: Any = dict(zip(context[0], children, strict=True)).get
+    link = None if context[1] is None else Link(*context[1], logits=part("logits"))  # type: ignore[misc]
     return Moments.trusted(
-        parts["mean"],
-        parts["var"],
-        parts.get("correlation"),
-        linked,
-        parts.get("aleatoric_var"),
-        parts.get("scores"),
+        *map(part, ("mean", "var", "correlation")), link, part("aleatoric_var"), part("scores")
     )
 
 

@@ -281,14 +281,13 @@ def _col2im(x: Random, *window: Sequence[int]) -> Step:
     return moves(x, Reads(carried, summed=frozenset([-2, -1])), batched(lambda t: aten.col2im(t, *window), 2))
 
 
+def unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    flat = x.flatten(-len(size))
+    canvas = flat.new_zeros(*flat.shape[:-1], math.prod(size))
+    return canvas.scatter(-1, indices.flatten(-len(size)).expand(flat.shape), flat).unflatten(-1, size)
+
+
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _unpool(x: Random, indices: Tensor, size: Sequence[int], *_: Any) -> Step:
     require_fixed(index=indices)
-    space = range(-len(size), 0)
-
-    def move(t: Tensor) -> Tensor:
-        flat = t.flatten(space[0])
-        canvas = flat.new_zeros(*flat.shape[:-1], math.prod(size))
-        return canvas.scatter(-1, indices.flatten(space[0]).expand(flat.shape), flat).unflatten(-1, size)
-
-    return moves(x, aligned(x, space, summed=()), move)
+    return moves(x, aligned(x, range(-len(size), 0), summed=()), lambda t: unpooled(t, indices, size))

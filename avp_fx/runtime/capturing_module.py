@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from avp_fx.core import private, structure
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.options import require_fraction
+from avp_fx.core.storage import Stored
 from avp_fx.passes.capture.export import Call, Captured, capture
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.results.result import Moments
@@ -53,8 +54,6 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Cache:
-    """Captures cannot be copied or pickled; a copy of the module makes its own."""
-
     by_signature: dict[Any, list[_Entry]] = field(default_factory=dict)
     by_shapes: dict[Any, tuple[_Entry, Run]] = field(default_factory=dict)
     traced: list[_Entry] = field(default_factory=list)
@@ -62,11 +61,8 @@ class _Cache:
     latest: Any = None
     warned: bool = False
 
-    def __reduce__(self) -> Any:
-        return _Cache, ()
 
-
-class Specializing(nn.Module):
+class CapturingModule(Stored, private.Findable):
     select: Callable[[Any], Any] | None
     snapshot: nn.Module | None
     """A copy that stands in for the model, and never changes."""
@@ -97,6 +93,13 @@ class Specializing(nn.Module):
 
     def use(self, snapshot: nn.Module | None) -> None:
         vars(self).update(snapshot=snapshot, cache=_Cache())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Captures cannot be copied or pickled, so a copy makes its own."""
+        return super().__getstate__() | {"cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"cache": _Cache()})
 
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Program:
         raise NotImplementedError
@@ -207,7 +210,7 @@ class Specializing(nn.Module):
 
 @torch.compiler.assume_constant_result
 def _traced_entry(identity: int, *arguments: Any) -> int:
-    net: Specializing = private.traced_module(identity)
+    net: CapturingModule = private.found_by_id(identity)
 
     def find() -> int:
         with _capturing():

@@ -1,4 +1,4 @@
-"""`stochastic`: a model with all of its noise on, and everything else in eval mode."""
+"""A view of a model with all of its noise on, and everything else in eval mode."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -11,12 +11,13 @@ from avp_fx.core import private
 from avp_fx.core.cloning import cloned, unwrapped
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.private import pytree
+from avp_fx.core.storage import Stored
 from avp_fx.core.structure import as_constants, from_constants
 from avp_fx.passes.capture.modes import ForcedDropout, Modes, find_modes
 from avp_fx.runtime.watching import Watch
 
 
-class Stochastic(nn.Module):
+class Stochastic(Stored, private.Findable):
     """Shares the weights of `model`, and leaves its flags alone. One call is one sample."""
 
     def __init__(self, model: nn.Module, modes: Mapping[type, bool]) -> None:
@@ -57,7 +58,7 @@ class Stochastic(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_found": {}}
+        return super().__getstate__() | {"_found": {}}
 
 
 @torch.compiler.allow_in_graph
@@ -68,9 +69,9 @@ def all_noise_is_on() -> Tensor:
 
 @torch.compiler.assume_constant_result
 def _flags(identity: int, *call: Any) -> tuple[bool, ...]:
-    view = private.traced_module(identity)
+    view = private.found_by_id(identity)
     if any(isinstance(module, nn.RNNBase) for module in view.modules()):
-        private.dynamo_config.allow_rnn = True
+        private.allow_rnn_in_this_trace()
     modes = modes_for(view, *from_constants(*call))
     return modes.forced, *(type(module) in modes.training for module in view.model.modules())
 
@@ -102,11 +103,11 @@ def require_module(model: Any) -> None:
             raise CaptureError(f"{where} is quantised, and has no derivative. Pass the floating-point model.")
 
 
-def stochastic(model: nn.Module, *, modes: Mapping[type, bool] | None = None) -> Stochastic:
-    """A view of `model` in which each call is one Monte-Carlo sample, whatever mode `model` is in.
-
-    `modes` sets the train flag of whole classes, where the automatic choice is not the one you want.
-    """
+def sharing_view(model: nn.Module) -> nn.Module:
+    """A tree with modules, flags and hooks of its own, and the model's own tables of weights."""
     require_module(model)
-    inherited = model.overrides if isinstance(model, Stochastic) else {}
-    return Stochastic(model.model if isinstance(model, Stochastic) else model, {**inherited, **(modes or {})})
+    view, originals = cloned(plain(model))
+    for clone, original in originals.items():
+        private.share_weights(clone, original)
+        clone.training = original.training
+    return view

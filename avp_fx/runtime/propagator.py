@@ -19,7 +19,6 @@ from avp_fx.passes.analysis.cost import total_work
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.editing import is_random, origin_name, site_name, whereabouts
-from avp_fx.passes.lower.batches import whole
 from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
 from avp_fx.results.plan import Plan
@@ -75,7 +74,7 @@ class Propagator:
         module = self._unrounded()
         for node in module.graph.nodes:
             node.target = _SPELLED_OUT.get(node.target, node.target)
-        return self._wrapped(private.forward_of(whole(module)))
+        return self._wrapped(private.forward_of(module))
 
     def _unrounded(self) -> fx.GraphModule:
         state = copy.copy(self.state)

@@ -1,7 +1,7 @@
 """Runs a rewritten graph: compiled or not, and a few rows at a time where the batch is large."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -12,7 +12,8 @@ from avp_fx.core import private
 from avp_fx.core.memory import require_memory
 from avp_fx.core.options import Options
 from avp_fx.passes.analysis.cost import Footprint
-from avp_fx.passes.lower.batches import Batched, batched, whole
+from avp_fx.passes.editing import value
+from avp_fx.passes.lower.batches import axis_of, batch_of, split_at_entries
 
 Run = Callable[..., Sequence[Tensor]]
 
@@ -29,51 +30,40 @@ class Runner:
     def __init__(
         self, module: fx.GraphModule, device: torch.device, compiles: bool, options: Options
     ) -> None:
-        self._module, self._device, self._compiles, self._options = module, device, compiles, options
+        self._module, self._device, self._options = module, device, options
         # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-        self._parts = batched(module)
+        self._batch = batch_of(module)
+        self._parts = None if self._batch is None else split_at_entries(module)
         self._footprint = Footprint((self._parts.each if self._parts else module).graph)
+        self._executable = cache(partial(executable, compiles=compiles))
 
     def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
         """Refuses, before anything is allocated, sizes that will not fit."""
-        parts, pieces = self._parts, 1
+        parts, batch, pieces = self._parts, self._batch, 1
         peak, largest = self._footprint.at(symbols)
         if parts is not None:
-            rows = symbols[parts.batch]
-            one, two = (self._footprint.at({**symbols, parts.batch: count})[1] for count in (1, 2))
+            rows = symbols[batch]
+            one, two = (self._footprint.at({**symbols, batch: count})[1] for count in (1, 2))
             budget = max(one, chunk_bytes(self._device))
             # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
             pieces = max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
-            peak = self._footprint.at({**symbols, parts.batch: -(-rows // pieces)})[0]
+            peak = self._footprint.at({**symbols, batch: -(-rows // pieces)})[0]
         require_memory(peak, self._device, self._options)
-        if parts is None or (pieces == 1 and not self._compiles):
-            return self._whole
-        return lambda *inputs: self._in_pieces(parts, pieces, inputs)
-
-    @cached_property
-    def _whole(self) -> Run:
-        return executable(whole(self._module), self._compiles)
-
-    @cached_property
-    def _stages(self) -> tuple[Run, Run]:
-        assert self._parts is not None
-        return executable(self._parts.once, self._compiles), executable(self._parts.each, self._compiles)
-
-    def _in_pieces(self, parts: Batched, pieces: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        once, each = self._stages
-        values = once(*inputs)
+        if parts is None:
+            return self._executable(self._module)
+        once, each = self._executable(parts.once), self._executable(parts.each)
         if pieces == 1:
-            return each(*values)
-        chunks = [
-            [x] * pieces if axis is None else x.tensor_split(pieces, axis)
-            for x, axis in zip(values, parts.inputs, strict=True)
-        ]
-        results = zip(*(each(*chunk) for chunk in zip(*chunks, strict=True)), strict=True)
-        return [
-            found[0] if axis is None else torch.cat(found, axis)
-            for found, axis in zip(results, parts.outputs, strict=True)
-        ]
+            return lambda *inputs: each(*once(*inputs))
+        axes = [axis_of(batch, example) for example in value(self._module.graph.output_node().args[0])]
+
+        def in_pieces(*inputs: Tensor) -> Sequence[Tensor]:
+            values = zip(once(*inputs), parts.marks, strict=True)
+            chunks = [[x] * pieces if axis is None else x.tensor_split(pieces, axis) for x, axis in values]
+            results = zip(zip(*map(each, *chunks), strict=True), axes, strict=True)
+            return [found[0] if axis is None else torch.cat(found, axis) for found, axis in results]
+
+        return in_pieces
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:

@@ -23,7 +23,15 @@ from avp_fx.core.cloning import cloned
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
 
-_NOISY = (private.DropoutNd, nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
+_NOISY: tuple[type, ...] = (
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Dropout3d,
+    nn.AlphaDropout,
+    nn.FeatureAlphaDropout,
+)
+_NOISY += (nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
 # In eval mode these take a fused path that skips their dropout.
 _FUSED = (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUNCTIONAL = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)

@@ -5,12 +5,12 @@ memory stays bounded whatever the batch.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.passes.split_module import split_module
 
 from avp_fx.core import private
 from avp_fx.passes.editing import copied, entry, value
@@ -25,7 +25,7 @@ def mark_entries(propagation: Propagation, fixed: Sequence[fx.Node]) -> list[fx.
     batch = _batch_symbol(propagation)
     marked, first = list(fixed), None
     for place, node in enumerate(fixed):
-        if batch is not None and (axis := _axis_of(batch, value(node))) is not None:
+        if batch is not None and (axis := axis_of(batch, value(node))) is not None:
             marked[place] = node.graph.call_function(entry, (node, axis))
             marked[place].meta["val"] = value(node)
             first = first or marked[place]
@@ -40,7 +40,7 @@ def _sizes(example: Any) -> list[sympy.Expr]:
     return [private.expression(size) for size in example.shape] if isinstance(example, Tensor) else []
 
 
-def _axis_of(batch: sympy.Symbol, example: Any) -> int | None:
+def axis_of(batch: sympy.Symbol, example: Any) -> int | None:
     return next((axis for axis, size in enumerate(_sizes(example)) if size == batch), None)
 
 
@@ -67,62 +67,38 @@ def _batch_symbol(propagation: Propagation) -> sympy.Symbol | None:
     )
 
 
-@dataclass(frozen=True)
-class Batched:
+class Split(NamedTuple):
     once: fx.GraphModule
     """Takes the graph's inputs, and returns those of `each`."""
     each: fx.GraphModule
-    inputs: Sequence[int | None]
-    """The row axis of each of them, where it has one."""
-    outputs: Sequence[int | None]
-    batch: sympy.Symbol
+    marks: Sequence[int | None]
+    """For each of those that comes from an `entry`: its mark."""
 
 
-def whole(module: fx.GraphModule) -> fx.GraphModule:
-    """The graph without its marks, for all rows at once."""
-    plain = copied(module)
-    for node in plain.graph.find_nodes(op="call_function", target=entry):
-        node.replace_all_uses_with(node.args[0])
-        plain.graph.erase_node(node)
-    plain.recompile()
-    return plain
+def split_at_entries(module: fx.GraphModule) -> Split:
+    """Into what does not depend on an `entry`, and what does."""
+    module = copied(module)
+    output = module.graph.output_node()
+    with module.graph.inserting_before(output):
+        # The second part then returns every result, and in order.
+        later = {module.graph.call_function(list, output.args)}
+    output.args = tuple(later)
+    for node in module.graph.nodes:
+        if node.target is entry:
+            node.meta["mark"] = node.args[1]
+        elif any(x in later or x.target is entry for x in node.all_input_nodes):
+            later.add(node)
+    once = split_module(module, module, lambda node: int(node in later), keep_original_order=True)
+    (call,) = once.graph.find_nodes(op="call_module", target="submod_1")
+    once.graph.output_node().args = (list(call.args),)
+    once.graph.erase_node(call)
+    once.recompile()
+    each: Any = once.submod_1
+    return Split(once, each, [node.meta.get("mark") for node in each.graph.find_nodes(op="placeholder")])
 
 
-def batched(module: fx.GraphModule) -> Batched | None:
+def batch_of(module: fx.GraphModule) -> sympy.Symbol | None:
+    """The size of the row axis, if the rows can be taken apart."""
     entries = module.graph.find_nodes(op="call_function", target=entry)
     batch = _sizes(value(entries[0]))[entries[0].args[1]] if entries else None
-    if batch is None or not batch.is_symbol:
-        return None
-    once, each = cut(module, entries, sources=[marked.args[0] for marked in entries])
-    count = len(each.graph.find_nodes(op="placeholder"))
-    inputs: list[Any] = [*(marked.args[1] for marked in entries), *[None] * (count - len(entries))]
-    outputs = [_axis_of(batch, example) for example in value(module.graph.output_node().args[0])]
-    return Batched(once, each, inputs, outputs, batch)
-
-
-def cut(
-    module: fx.GraphModule, starts: Sequence[fx.Node], sources: Sequence[Any] = ()
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """What does not depend on `starts`, and what does.
-
-    The first graph returns `sources`, then what the second reads of it. The second takes `starts`, then that.
-    """
-    later = set(starts)
-    for node in module.graph.nodes:
-        if node.op == "output" or not later.isdisjoint(node.all_input_nodes):
-            later.add(node)
-    steps = list(filter((later - set(starts)).__contains__, module.graph.nodes))
-    shared = [x for x in dict.fromkeys(x for node in steps for x in node.all_input_nodes) if x not in later]
-
-    once, each = fx.Graph(), fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in module.graph.nodes:
-        if node not in later:
-            copies[node] = once.node_copy(node, copies.__getitem__)
-    once.output([copies[node] for node in (*sources, *shared)])
-    for place, node in enumerate((*starts, *shared)):
-        copies[node] = each.placeholder(f"input_{place}")
-        copies[node].meta["val"] = node.meta.get("val")
-    for node in steps:
-        copies[node] = each.node_copy(node, copies.__getitem__)
-    return private.graph_module(module, once), private.graph_module(module, each)
+    return batch if batch is not None and batch.is_symbol else None

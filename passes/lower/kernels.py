@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from avp_fx.core.layout import memory_order, restored, stored_axes
 from avp_fx.core.private import hint
-from avp_fx.passes.editing import value
+from avp_fx.passes.editing import is_random, value
 from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
 
 aten = torch.ops.aten
@@ -24,10 +24,10 @@ _STRIDED = {
 
 
 def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
-    """For the convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
+    """For the fixed convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
     convolved: dict[fx.Node, int] = {}
     for node in [] if any(node.target in _STRIDED for node in graph.nodes) else list(graph.nodes):
-        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
+        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and not is_random(node):
             x: Any = node.args[0]
             if value(x).ndim == value(node.args[1]).ndim and (layout := _CHANNELS_LAST.get(value(x).ndim)):
                 with graph.inserting_before(node):

@@ -1,0 +1,123 @@
+"""`add_batchnorm_noise`: a view of a model whose BatchNorm statistics vary from batch to batch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.api.predicting import batches
+from avp_fx.core import private
+from avp_fx.core.cloning import cloned
+from avp_fx.core.errors import OptionError
+from avp_fx.core.storage import Stored
+from avp_fx.runtime.noisy_view import sharing_view
+
+_MOST_FACTORS = 256
+
+
+class BatchStatistics(Stored, nn.Module):
+    """A batch's statistics turn the running normalisation x̂ into gain·x̂ + shift. Both are Gaussian."""
+
+    @dataclass(slots=True)
+    class Draw:
+        """The standard normal variables that all the layers of one forward pass share."""
+
+        latent: Tensor | None = None
+
+        def clear(self, *_: Any) -> None:
+            self.latent = None
+
+    centre: Tensor
+    factors: Tensor
+
+    def __init__(self, centre: Tensor, factors: Tensor, draw: Draw) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("factors", factors)
+        self.draw = draw
+
+    def forward(self, output: Tensor, weight: Any, bias: Any) -> Tensor:
+        if not self.training:
+            return output
+        if self.draw.latent is None:
+            self.draw.latent = torch.randn(
+                output.shape[0], len(self.factors), dtype=output.dtype, device=output.device
+            )
+        latent, trailing = self.draw.latent, [1] * (output.ndim - 2)
+        if latent.shape[0] != output.shape[0]:
+            latent = latent.repeat_interleave(output.shape[0] // latent.shape[0], 0)
+        gain, shift = (
+            (latent @ self.factors[:, part] + self.centre[part]).unflatten(1, (-1, *trailing))
+            for part in (0, 1)
+        )
+        weight, bias = (
+            default if x is None else x.reshape(-1, *trailing) for x, default in ((weight, 1), (bias, 0))
+        )
+        return (output - bias) * gain + (shift * weight + bias)
+
+    @classmethod
+    def vary(cls, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        return layer.get_submodule("batch_statistics")(output, layer.weight, layer.bias)
+
+
+@torch.no_grad()
+def add_batchnorm_noise(model: nn.Module, loader: Iterable[Any], *, progress: bool = True) -> nn.Module:
+    """A view of `model`, sharing its weights, whose BatchNorm statistics vary as over the loader's batches.
+
+    This is Monte-Carlo batch normalisation (Teye et al. 2018). Give it shuffled training batches of
+    the size used in training. The correlations between channels and layers are kept, and each row
+    of a later input has a draw of its own. Call it again after the weights have changed.
+    """
+    view = sharing_view(model)
+    seen = _statistics(view, loader, progress)
+    table = torch.cat(list(seen.values()), -1).double()
+    centre = table.mean(0)
+    _, sizes, directions = torch.linalg.svd((table - centre).flatten(1), full_matrices=False)
+    factors = (sizes[:, None] * directions / (len(table) - 1) ** 0.5)[: min(len(table) - 1, _MOST_FACTORS)]
+    widths, draw = [x.shape[-1] for x in seen.values()], BatchStatistics.Draw()
+    for layer, *parts in zip(
+        seen, centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1), strict=True
+    ):
+        own_centre, own_factors = (part.to(seen[layer].dtype).contiguous() for part in parts)
+        layer.batch_statistics = BatchStatistics(own_centre, own_factors, draw).train(layer.training)
+        layer.register_forward_hook(BatchStatistics.vary)
+    view.register_forward_pre_hook(draw.clear)
+    view.register_forward_hook(draw.clear)
+    return view
+
+
+def _statistics(model: nn.Module, loader: Iterable[Any], progress: bool) -> dict[nn.Module, Tensor]:
+    """For each BatchNorm layer, the gain and the shift of each batch: (batches, 2, channels)."""
+    clone, originals = cloned(model)
+    seen: dict[nn.Module, list[Tensor]] = {}
+    sizes: list[int] = []
+
+    def note(layer: nn.Module, args: Any) -> None:
+        running: Any = originals[layer]
+        var, mean = torch.var_mean(args[0], [0, *range(2, args[0].ndim)], correction=0)
+        scale = (var + running.eps).rsqrt()
+        gain, shift = (
+            (running.running_var + running.eps).sqrt() * scale,
+            (running.running_mean - mean) * scale,
+        )
+        seen.setdefault(running, []).append(torch.stack([gain, shift]))
+
+    for layer in originals:
+        if isinstance(layer, private.BatchNorm) and layer.running_mean is not None:
+            layer.running_mean = layer.running_var = None
+            layer.register_forward_pre_hook(note)
+    for args, kwargs, _ in batches(model, loader, "Reading batch statistics", progress):
+        size = len(next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
+        # A short last batch varies more than the others.
+        if not sizes or size == sizes[0]:
+            sizes.append(size)
+            clone(*args, **kwargs)
+    if not seen:
+        raise OptionError("The model runs no BatchNorm layer that has running statistics.")
+    if len(sizes) < 2 or any(len(found) != len(sizes) for found in seen.values()):
+        raise OptionError(
+            "BatchNorm noise needs at least two batches of one size, and each layer to run once in a pass."
+        )
+    return {layer: torch.stack(found) for layer, found in seen.items()}
