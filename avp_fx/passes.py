@@ -1,4 +1,4 @@
-"""Stands in for the link `passes` in a clone that has no symbolic links. The link, or a folder, comes first."""
+"""Stands in for the link `passes` where a clone has no symbolic links. A link or a folder comes first."""
 
 from pathlib import Path
 

@@ -48,14 +48,8 @@ def band(
     if bool(result.aleatoric_var.any()):
         bands["its epistemic part"] = Moments(result.mean, result.epistemic_var)
     for place, (label, part) in enumerate(bands.items()):
-        ax.fill_between(
-            along(x),
-            *map(along, part.interval(level)),
-            color="C0",
-            alpha=0.2 + 0.15 * place,
-            linewidth=0,
-            label=label,
-        )
+        low, high = map(along, part.interval(level))
+        ax.fill_between(along(x), low, high, color="C0", alpha=0.2 + 0.15 * place, linewidth=0, label=label)
     ax.plot(along(x), along(result.mean), color="C0", label="mean")
     if data is not None:
         ax.scatter(_values(data[0]), _values(data[1]), s=6, color="0.2", label="data")
@@ -77,13 +71,8 @@ def uncertainty_map(
     axes[0].imshow(_values(picture), cmap="gray")
     axes[0].set_title("image")
     if prediction is not None:
-        axes[1].imshow(
-            _values(prediction),
-            cmap="tab20",
-            vmin=0,
-            vmax=max(19, int(prediction.max())),
-            interpolation="nearest",
-        )
+        most = max(19, int(prediction.max()))
+        axes[1].imshow(_values(prediction), cmap="tab20", vmin=0, vmax=most, interpolation="nearest")
         axes[1].set_title("prediction")
     top = max(float(x.detach().max()) for x in maps.values())
     for ax, (title, x) in zip(axes[-len(maps) :], maps.items(), strict=True):
@@ -99,17 +88,11 @@ def agreement(report: Report, *, ax: Axes | None = None) -> Figure:
     """The propagated deviations against the sampled ones, from `avp_fx.check`."""
     figure, ax = _axes(ax, 4.2)
     every = len(report.std) // _MOST_POINTS + 1
-    ax.scatter(
-        _values(report.sampled_std[::every]), _values(report.std[::every]), s=6, alpha=0.5, linewidths=0
-    )
+    ax.scatter(_values(report.sampled_std[::every]), _values(report.std[::every]), s=6, alpha=0.5, lw=0)
     top = 1.05 * float(torch.maximum(report.std, report.sampled_std).max())
     ax.axline((0, 0), slope=1, color="0.3", linewidth=1)
-    ax.set(
-        xlim=(0, top),
-        ylim=(0, top),
-        xlabel=f"deviation of {report.samples:,} samples",
-        ylabel="propagated deviation",
-    )
+    ax.set(xlim=(0, top), xlabel=f"deviation of {report.samples:,} samples")
+    ax.set(ylim=(0, top), ylabel="propagated deviation")
     ax.set_title(f"bias {report.bias:.2f}, worth {report.worth:,.0f} samples")
     return figure
 
@@ -122,10 +105,8 @@ def reliability(
     ax.axline((0, 0), slope=1, color="0.3", linewidth=1)
     if labels.is_floating_point() and not result.is_probability:
         levels, labels = [(place + 0.5) / bins for place in range(bins)], labels.reshape(result.shape)
-        covered = [
-            float(((low <= labels) & (labels <= high)).float().mean())
-            for low, high in map(result.interval, levels)
-        ]
+        inside = ((low <= labels) & (labels <= high) for low, high in map(result.interval, levels))
+        covered = [float(hits.float().mean()) for hits in inside]
         ax.plot(levels, covered, marker="o")
         ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of labels inside it")
         return figure
@@ -141,11 +122,6 @@ def reliability(
     points = _values(confidence / counts), _values(accuracy / counts)
     ax.plot(*points)
     ax.scatter(*points, s=_values(10 + 200 * counts / counts.sum()), zorder=3, clip_on=False)
-    ax.set(
-        xlim=(0, 1),
-        ylim=(0, 1),
-        xlabel="confidence",
-        ylabel="accuracy",
-        title=f"expected calibration error {error:.3f}",
-    )
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="accuracy")
+    ax.set_title(f"expected calibration error {error:.3f}")
     return figure

@@ -15,11 +15,19 @@ from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, UNIFORM
 from avp_fx.rules.recurrent import RECURRENT
 
 aten = torch.ops.aten
-_SHAPE_ONLY_NAMES = (
-    *("sym_size", "sym_numel", "sym_stride", "sym_storage_offset", "empty_like", "zeros_like", "ones_like"),
-    *("full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"),
-)
-_SHAPE_ONLY = {getattr(aten, name) for name in _SHAPE_ONLY_NAMES}
+
+
+def families(names: str) -> set[Any]:
+    """ATen operators, each with all its overloads."""
+    return {getattr(aten, name) for name in names.split()}
+
+
+def family(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+_SHAPE_ONLY = families("sym_size sym_numel sym_stride sym_storage_offset empty_like zeros_like ones_like")
+_SHAPE_ONLY |= families("full_like new_empty new_zeros new_ones new_full new_empty_strided")
 
 
 def value(argument: Any) -> Any:
@@ -29,10 +37,7 @@ def value(argument: Any) -> Any:
 
 def reads_values(node: fx.Node) -> bool:
     """False for an operator such as `zeros_like`, which looks only at its argument's shape."""
-    return getattr(node.target, "overloadpacket", None) not in _SHAPE_ONLY and node.target not in (
-        GAUSSIAN,
-        UNIFORM,
-    )
+    return family(node) not in _SHAPE_ONLY and node.target not in (GAUSSIAN, UNIFORM)
 
 
 def draws(node: fx.Node) -> bool:
@@ -81,7 +86,7 @@ def random_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by name, with the defaults filled in."""
-    named: Any = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
+    named: Any = node.normalized_arguments(torch.nn.Module(), normalize_to_only_use_kwargs=True)
     return named.kwargs
 
 
@@ -108,16 +113,14 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
     Returns `NotImplemented`, and adds nothing, if the function does. Composite operators stay
     whole, unless the function is `TracedThrough`.
     """
-    leaves, spec = pytree.tree_flatten((args, kwargs))
+    leaves = pytree.tree_leaves((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
     declined, whole = [], not isinstance(function, TracedThrough)
 
     def on_values(*values: Any) -> Any:
         known = dict(zip(inputs, values, strict=False))
-        args, kwargs = pytree.tree_unflatten(
-            [known[x] if isinstance(x, fx.Node) else x for x in leaves], spec
-        )
-        result = function(*args, **kwargs)
+        given, named = fx.node.map_arg((args, kwargs), known.__getitem__)
+        result = function(*given, **named)
         declined.append(result is NotImplemented)
         return None if declined[0] else result
 
@@ -132,11 +135,8 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
             if node.op in ("placeholder", "output"):
                 continue
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {
-                "val": node.meta.get("val"),
-                "lineage": origin.meta.get("lineage", ()),
-                **provenance(origin),
-            }
+            copy.meta = {"val": node.meta.get("val"), "lineage": origin.meta.get("lineage", ())}
+            copy.meta |= provenance(origin)
             if node.op == "get_attr":
                 copy.target = copy.name
                 setattr(graph.owning_module, copy.name, getattr(traced, str(node.target)))

@@ -99,9 +99,8 @@ def _detach_endings(state: Compilation) -> None:
 
 def _analyse(state: Compilation) -> None:
     results: Any = state.module.graph.output_node().args[0]
-    state.facts = Dependence(
-        bind_rules(state.module.graph, state.options.method), [*filter(is_random, results)]
-    )
+    bound = bind_rules(state.module.graph, state.options.method)
+    state.facts = Dependence(bound, list(filter(is_random, results)))
 
 
 def _split_prefix(state: Compilation) -> None:
@@ -130,17 +129,13 @@ def _narrow(state: Compilation) -> None:
 def _fold(state: Compilation) -> None:
     # Folding builds constants such as an identity matrix, whose size no batch changes.
     require_memory(largest_fixed(state.module.graph), state.device, state.options)
-    state.module = fold_constants(
-        state.module, dict(enumerate(state.captured.weights() if state.frozen else ()))
-    )
+    frozen = dict(enumerate(state.captured.weights())) if state.frozen else {}
+    state.module = fold_constants(state.module, frozen)
 
 
 _MOVE_DROPOUT: list[tuple[str, Pass]] = [
     ("sink dropout", _on_nodes(partial(dropout.sink, through_curves=True), method="moments")),
-    (
-        "sink dropout through linear steps",
-        _on_nodes(partial(dropout.sink, through_curves=False), method="taylor"),
-    ),
+    ("sink dropout", _on_nodes(partial(dropout.sink, through_curves=False), method="taylor")),
     ("pool exactly", _on_nodes(layers.pool_before_relu, layers.pool_dropped, method="moments")),
     ("fuse", _on_graph(fuse)),
 ]
@@ -153,10 +148,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("recognise idioms", _on_nodes(patterns.one_pick_per_row, patterns.rms_norms)),
     ("decompose", _on_graph(decompose, keep={*layers.MAXIMA, layers.BATCH_NORM})),
     ("skip copies", _on_nodes(patterns.skip_identity)),
-    (
-        "rearrange layers",
-        _on_nodes(patterns.random_biases, layers.fold_batch_norm, layers.convolve_fixed_apart),
-    ),
+    ("rearrange", _on_nodes(patterns.random_biases, layers.fold_batch_norm, layers.convolve_fixed_apart)),
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
     ("unpool by chance", _on_nodes(layers.unpool_by_chance)),
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),

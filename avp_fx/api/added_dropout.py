@@ -11,15 +11,8 @@ from avp_fx.core.options import require_fraction
 from avp_fx.core.storage import Stored
 from avp_fx.runtime.noisy_view import sharing_view
 
-_LAYERS = (
-    nn.Linear
-    | nn.Conv1d
-    | nn.Conv2d
-    | nn.Conv3d
-    | nn.ConvTranspose1d
-    | nn.ConvTranspose2d
-    | nn.ConvTranspose3d
-)
+_LAYERS: tuple[type, ...] = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+_LAYERS += nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
 class AddedDropout(Stored, nn.Dropout):

@@ -66,11 +66,7 @@ class _Graph(nn.Module):
         inputs = graph.find_nodes(op="placeholder")
         examples = {node: node.meta["example_value"] for node in inputs}
         tensors = {node: x for node, x in examples.items() if isinstance(x, Tensor)}
-        sizes = {
-            private.expression(n): (node, axis)
-            for node, x in tensors.items()
-            for axis, n in enumerate(x.shape)
-        }
+        sizes = {private.expression(n): (t, a) for t, x in tensors.items() for a, n in enumerate(x.shape)}
         self.taken, self.floats, self.state = [], set(), set()
         for place, (node, x) in enumerate(examples.items()):
             if isinstance(x, torch.SymInt) and private.expression(x) in sizes:
@@ -86,11 +82,8 @@ class _Graph(nn.Module):
         for place, node in enumerate(inputs):
             if place not in self.taken:
                 graph.erase_node(node)
-        fixed = [
-            private.is_module_state(inputs[p])
-            for p in self.taken
-            if inputs[p] in tensors and p not in self.floats
-        ]
+        kept = (inputs[place] for place in self.taken if place not in self.floats)
+        fixed = [private.is_module_state(node) for node in kept if node in tensors]
         self.state = {place for place, is_state in enumerate(fixed) if is_state}
         self.graph_module.recompile()
 
@@ -107,10 +100,8 @@ class _FromDynamo(Transformed):
         return Modes(frozenset())
 
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
-        return [
-            set() if place in self.model.state else axes
-            for place, axes in enumerate(super().varying(call, seen))
-        ]
+        varying = super().varying(call, seen)
+        return [set() if place in self.model.state else axes for place, axes in enumerate(varying)]
 
 
 def compile_graph(
@@ -132,9 +123,7 @@ def compile_graph(
     graph = net.model
 
     def run(*values: Any) -> list[Any]:
-        results = net(
-            *(values[place].item() if place in graph.floats else values[place] for place in graph.taken)
-        )
+        results = net(*(values[at].item() if at in graph.floats else values[at] for at in graph.taken))
         varying = iter(net.cache.latest.random)
         return [_carrier(x, next(varying)) if isinstance(x, Tensor | Moments) else x for x in results]
 
@@ -169,11 +158,8 @@ def _require_whole_and_noisy(module: fx.GraphModule) -> None:
             raise CaptureError(
                 f"Dropout is switched off ({line}), and the backend sees only noise that is on. Use {_USAGE}."
             )
-        if (
-            node.target is F.batch_norm
-            and node.args[1] is not None
-            and (*node.args[5:], node.kwargs.get("training"))[0]
-        ):
+        has_statistics = node.target is F.batch_norm and node.args[1] is not None
+        if has_statistics and (*node.args[5:], node.kwargs.get("training"))[0]:
             raise CaptureError(
                 f"BatchNorm is in train mode ({line}), so the rows of a batch affect each other. "
                 f"Use {_USAGE}."

@@ -42,19 +42,14 @@ class BatchStatistics(Stored, nn.Module):
         if not self.training:
             return output
         if self.draw.latent is None:
-            self.draw.latent = torch.randn(
-                output.shape[0], len(self.factors), dtype=output.dtype, device=output.device
-            )
+            self.draw.latent = torch.randn_like(output.new_empty(output.shape[0], len(self.factors)))
         latent, trailing = self.draw.latent, [1] * (output.ndim - 2)
         if latent.shape[0] != output.shape[0]:
             latent = latent.repeat_interleave(output.shape[0] // latent.shape[0], 0)
-        gain, shift = (
-            (latent @ self.factors[:, part] + self.centre[part]).unflatten(1, (-1, *trailing))
-            for part in (0, 1)
-        )
-        weight, bias = (
-            default if x is None else x.reshape(-1, *trailing) for x, default in ((weight, 1), (bias, 0))
-        )
+        drawn = (latent @ self.factors[:, part] + self.centre[part] for part in (0, 1))
+        gain, shift = (x.unflatten(1, (-1, *trailing)) for x in drawn)
+        weight = 1 if weight is None else weight.reshape(-1, *trailing)
+        bias = 0 if bias is None else bias.reshape(-1, *trailing)
         return (output - bias) * gain + (shift * weight + bias)
 
     @classmethod
@@ -77,9 +72,8 @@ def add_batchnorm_noise(model: nn.Module, loader: Iterable[Any], *, progress: bo
     _, sizes, directions = torch.linalg.svd((table - centre).flatten(1), full_matrices=False)
     factors = (sizes[:, None] * directions / (len(table) - 1) ** 0.5)[: min(len(table) - 1, _MOST_FACTORS)]
     widths, draw = [x.shape[-1] for x in seen.values()], BatchStatistics.Draw()
-    for layer, *parts in zip(
-        seen, centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1), strict=True
-    ):
+    by_layer = centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1)
+    for layer, *parts in zip(seen, *by_layer, strict=True):
         own_centre, own_factors = (part.to(seen[layer].dtype).contiguous() for part in parts)
         layer.batch_statistics = BatchStatistics(own_centre, own_factors, draw).train(layer.training)
         layer.register_forward_hook(BatchStatistics.vary)
@@ -98,11 +92,8 @@ def _statistics(model: nn.Module, loader: Iterable[Any], progress: bool) -> dict
         running: Any = originals[layer]
         var, mean = torch.var_mean(args[0], [0, *range(2, args[0].ndim)], correction=0)
         scale = (var + running.eps).rsqrt()
-        gain, shift = (
-            (running.running_var + running.eps).sqrt() * scale,
-            (running.running_mean - mean) * scale,
-        )
-        seen.setdefault(running, []).append(torch.stack([gain, shift]))
+        gain, shift = (running.running_var + running.eps).sqrt(), running.running_mean - mean
+        seen.setdefault(running, []).append(torch.stack([gain, shift]) * scale)
 
     for layer in originals:
         if isinstance(layer, private.BatchNorm) and layer.running_mean is not None:

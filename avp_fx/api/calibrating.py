@@ -56,17 +56,14 @@ def calibrate(
             )
         call = as_call(args, kwargs)
         result = next(x for x in leaves(net.prepared(call)(call.tensors)) if isinstance(x, Moments))
-        task = task or (
-            "regression" if labels.is_floating_point() and not result.is_probability else "classification"
-        )
+        is_real = labels.is_floating_point() and not result.is_probability
+        task = task or ("regression" if is_real else "classification")
         if conformal and task == "classification":
             raise OptionError(
                 "Conformal intervals are for regression. Leave conformal out to fit a temperature."
             )
         parts.append(_errors(result, labels) if task == "regression" else _losses(result, labels, dim))
-    fitted = (
-        _noise(torch.cat(parts, 1), conformal) if task == "regression" else {"temperature": _best(sum(parts))}
-    )
+    fitted = _noise(torch.cat(parts, 1), conformal) if task == "regression" else _temperature(sum(parts))
     net.calibration = Calibration({name: x.to(result.var) for name, x in fitted.items()})
     return net
 
@@ -86,9 +83,7 @@ def _errors(result: Moments, labels: Tensor) -> Tensor:
 def _noise(pairs: Tensor, conformal: bool) -> dict[str, Tensor]:
     pairs = pairs[:, pairs[0].isfinite().all(-1)]
     # Scores must come from labels that the fit has not seen. Two parameters need few.
-    unseen = (
-        torch.arange(pairs.shape[1]) % 4 != 0 if conformal else torch.zeros(pairs.shape[1], dtype=torch.bool)
-    )
+    unseen = (torch.arange(pairs.shape[1]) % 4 != 0) & conformal
     error, var = pairs[:, ~unseen]
     unit = var.mean(0) + 1e-300
 
@@ -97,17 +92,14 @@ def _noise(pairs: Tensor, conformal: bool) -> dict[str, Tensor]:
 
     # Given the variance's share, the best overall size has a closed form.
     shares = torch.linspace(0.005, 0.995, 100, dtype=var.dtype)
-    losses = torch.stack(
-        [(error / shape(share)).mean(0).log() + shape(share).log().mean(0) for share in shares]
-    )
+    losses = torch.stack([(error / var).mean(0).log() + var.log().mean(0) for var in map(shape, shares)])
     share = shares[losses.argmin(0)]
     size = (error / shape(share)).mean(0)
     fitted = {"scale": (size * share / unit).sqrt().squeeze(0), "noise_var": (size * (1 - share)).squeeze(0)}
     if conformal:
         error, var = pairs[:, unseen]
-        fitted["scores"] = (
-            (error / (fitted["scale"].square() * var + fitted["noise_var"])).sqrt().flatten().sort().values
-        )
+        scores = (error / (fitted["scale"].square() * var + fitted["noise_var"])).sqrt()
+        fitted["scores"] = scores.flatten().sort().values
     return fitted
 
 
@@ -127,19 +119,13 @@ def _losses(result: Moments, labels: Tensor, dim: int | None) -> Tensor:
 
 def _binary_loss(labels: Tensor) -> Callable[[Tensor], Tensor]:
     known = labels >= 0
-    return lambda probs: F.binary_cross_entropy(
-        probs[known].clamp(0, 1), labels[known].float(), reduction="sum"
-    )
+    return lambda p: F.binary_cross_entropy(p[known].clamp(0, 1), labels[known].float(), reduction="sum")
 
 
 def _class_axis(result: Moments, labels: Tensor, dim: int | None) -> int:
     shape = result.shape
     axes = [axis for axis in range(len(shape)) if (*shape[:axis], *shape[axis + 1 :]) == labels.shape]
-    axes = (
-        [axis for axis in axes if axis > 0]
-        if dim is None
-        else [axis for axis in axes if axis == dim % len(shape)]
-    )
+    axes = [axis for axis in axes if (axis > 0 if dim is None else axis == dim % len(shape))]
     if len(axes) != 1:
         raise OptionError(
             f"Labels of shape {tuple(labels.shape)} do not say which axis of {tuple(shape)} "
@@ -148,9 +134,9 @@ def _class_axis(result: Moments, labels: Tensor, dim: int | None) -> int:
     return axes[0]
 
 
-def _best(losses: Any) -> Tensor:
+def _temperature(losses: Any) -> dict[str, Tensor]:
     """The lowest point of the parabola through the best temperature and its neighbours, on a log scale."""
     place = int(losses.argmin().clamp(1, len(losses) - 2))
     before, here, after = losses[place - 1 : place + 2]
     offset = ((before - after) / (2 * (before - 2 * here + after).clamp_min(1e-12))).clamp(-1, 1)
-    return _TEMPERATURES[place] * (_TEMPERATURES[1] / _TEMPERATURES[0]) ** offset
+    return {"temperature": _TEMPERATURES[place] * (_TEMPERATURES[1] / _TEMPERATURES[0]) ** offset}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.api.sampling import monte_carlo
+from avp_fx.api.sampling import MonteCarlo
 from avp_fx.api.transformed import Transformed
 from avp_fx.core.errors import OptionError
 from avp_fx.core.options import require_count
@@ -16,6 +16,14 @@ from avp_fx.core.structure import split
 from avp_fx.core.tables import Printable, Table
 from avp_fx.results.result import Moments
 from avp_fx.runtime.capturing_module import as_call
+
+_MEANINGS = {
+    "mean_err": "error of the mean, in true deviations",
+    "std_err": "error of the deviation, in true deviations",
+    "bias": "median of deviation / true deviation; 1 is right",
+    "low": "5th percentile of that ratio",
+    "rank_correlation": "whether the same entries are the uncertain ones",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,22 +48,10 @@ class Report(Printable, Stored):
 
     def blocks(self) -> Sequence[str | Table]:
         worth = f"{self.worth:,.0f}" + (" or more" if self.worth >= self.samples else "")
-        rows = [
-            ("mean_err", f"{self.mean_err:.3f}", "error of the mean, in true deviations"),
-            ("std_err", f"{self.std_err:.3f}", "error of the deviation, in true deviations"),
-            ("bias", f"{self.bias:.3f}", "median of deviation / true deviation; 1 is right"),
-            ("low", f"{self.low:.3f}", "5th percentile of that ratio"),
-            (
-                "rank_correlation",
-                f"{self.rank_correlation:.3f}",
-                "whether the same entries are the uncertain ones",
-            ),
-            ("worth", worth, "independent samples with the same error"),
-        ]
-        return [
-            f"avp_fx against {self.samples:,} Monte-Carlo samples",
-            Table(("figure", "value", "meaning"), rows),
-        ]
+        rows = [(name, f"{getattr(self, name):.3f}", meaning) for name, meaning in _MEANINGS.items()]
+        rows.append(("worth", worth, "independent samples with the same error"))
+        title = f"avp_fx against {self.samples:,} Monte-Carlo samples"
+        return [title, Table(("figure", "value", "meaning"), rows)]
 
 
 @torch.no_grad()
@@ -67,9 +63,7 @@ def check(
         raise OptionError(f"check takes the result of avp_fx.transform, not a {type(net).__name__}.")
     require_count("samples", samples, least=8)
     call = as_call(args, kwargs)
-    sampler = monte_carlo(
-        net.source, samples // 2, compile=False, select=net.select, rates=net.rates, progress=progress
-    )
+    sampler = MonteCarlo(net.source, samples // 2, True, progress, False, net.select, net.rates)
     outputs = [net.prepared(call)(call.tensors), sampler(*args, **kwargs), sampler(*args, **kwargs)]
     ours, *halves = ([x for x in split(output, "output")[0] if isinstance(x, Moments)] for output in outputs)
 
@@ -94,17 +88,10 @@ def check(
     std, true_std = std[varies], true_std[varies]
     ratios = (std / true_std).sort().values
     ranks = torch.stack([x.argsort().argsort().double() for x in (std, true_std)])
-    return Report(
-        errors[0] ** 0.5,
-        errors[1] ** 0.5,
-        float(ratios[len(ratios) // 2]),
-        float(ratios[len(ratios) // 20]),
-        float(ranks.corrcoef()[0, 1]) if len(ratios) > 1 else 1.0,
-        one_sample / max(sum(errors), one_sample / samples),
-        samples,
-        std,
-        true_std,
-    )
+    bias, low = float(ratios[len(ratios) // 2]), float(ratios[len(ratios) // 20])
+    agreement = float(ranks.corrcoef()[0, 1]) if len(ratios) > 1 else 1.0
+    worth = one_sample / max(sum(errors), one_sample / samples)
+    return Report(errors[0] ** 0.5, errors[1] ** 0.5, bias, low, agreement, worth, samples, std, true_std)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -15,9 +15,7 @@ from avp_fx.results.result import Moments, concatenated
 _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
-def batches(
-    module: nn.Module, loader: Iterable[Any], task: str, progress: bool
-) -> Iterator[tuple[Any, Any, Any]]:
+def batches(module: nn.Module, loader: Iterable[Any], task: str, progress: bool) -> Iterator[tuple[Any, ...]]:
     """Each batch as arguments, keyword arguments and labels, on the module's device.
 
     A batch is an input, a sequence (inputs…, labels), or a mapping of keywords that may hold labels.

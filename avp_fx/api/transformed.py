@@ -11,6 +11,7 @@ from avp_fx.core.errors import AvpError
 from avp_fx.core.options import Cov, Method, Options
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
+from avp_fx.passes.pipeline import Compilation
 from avp_fx.results.calibration import Calibration, restored
 from avp_fx.results.plan import Plan
 from avp_fx.runtime.capturing_module import CapturingModule, as_call
@@ -20,15 +21,8 @@ from avp_fx.runtime.propagator import Propagator
 class Transformed(CapturingModule):
     """Takes the model's arguments, and returns its output with a `Moments` for each floating-point tensor."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        options: Options,
-        compile: bool | None = None,
-        select: Callable[[Any], Any] | None = None,
-        rates: Mapping[str, float] | None = None,
-    ) -> None:
-        super().__init__(model, compile, select, rates)
+    def __init__(self, model: nn.Module, options: Options, *settings: Any, **named: Any) -> None:
+        super().__init__(model, *settings, **named)
         self.options = options
         self.calibration: Calibration | None = None
         self._register_hooks()
@@ -51,7 +45,8 @@ class Transformed(CapturingModule):
         return output if self.calibration is None else self.calibration.forward(output)
 
     def build(self, captured: Captured, modes: Modes, compiles: bool) -> Propagator:
-        program = Propagator(captured, modes, self.options, compiles, frozen=self.snapshot is not None)
+        state = Compilation(captured, captured.module, self.options, frozen=self.snapshot is not None)
+        program = Propagator(state, modes, compiles)
         self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()
         return program
 

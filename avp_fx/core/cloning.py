@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Container
+from functools import cache
 from types import MethodType
 
 import torch
@@ -35,12 +36,9 @@ def cloned(model: nn.Module, training: Container[type] = ()) -> tuple[nn.Module,
     for copied in clones.values():
         attributes = vars(copied)
         for name, value in attributes.items():
-            if (
-                isinstance(value, MethodType)
-                and isinstance(value.__self__, nn.Module)
-                and value.__self__ in clones
-            ):
-                attributes[name] = MethodType(value.__func__, clones[value.__self__])
+            owner = value.__self__ if isinstance(value, MethodType) else None
+            if isinstance(owner, nn.Module) and owner in clones:
+                attributes[name] = MethodType(value.__func__, clones[owner])
         # A Hugging Face decoder would otherwise return its cache, which is no result.
         if getattr(attributes.get("config"), "use_cache", False) is True:
             attributes["config"] = copy.copy(attributes["config"])
@@ -51,16 +49,13 @@ def cloned(model: nn.Module, training: Container[type] = ()) -> tuple[nn.Module,
 def snapshot(model: nn.Module) -> nn.Module:
     """A clone with tensors of its own, which need no gradient."""
     clone, originals = cloned(model)
-    copies: dict[int, Tensor] = {}
-    for module in originals:
-        for table in (*private.tables(module)[:2], vars(module)):
-            for name, tensor in table.items():
-                if isinstance(tensor, Tensor):
-                    if id(tensor) not in copies:
-                        with torch.inference_mode(False):
-                            copied = tensor.detach().clone()
-                        copies[id(tensor)] = (
-                            nn.Parameter(copied, False) if isinstance(tensor, nn.Parameter) else copied
-                        )
-                    table[name] = copies[id(tensor)]
+
+    @cache
+    @torch.inference_mode(False)
+    def copied(tensor: Tensor) -> Tensor:
+        own = tensor.detach().clone()
+        return nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
+
+    for table in (table for module in originals for table in (*private.tables(module)[:2], vars(module))):
+        table.update({name: copied(x) for name, x in table.items() if isinstance(x, Tensor)})
     return clone

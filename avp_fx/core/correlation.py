@@ -77,9 +77,8 @@ class Correlation:
 
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
-        return (
-            self if self._is_relative else replace(self, gain=gain if self.gain is None else gain * self.gain)
-        )
+        total = gain if self.gain is None else gain * self.gain
+        return self if self._is_relative else replace(self, gain=total)
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""
@@ -115,14 +114,10 @@ class Correlation:
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
         whole = self.as_factor(var)
-        entry, block, place = (
-            label.unique(return_inverse=True)[1] for label in self._labels(var, expand=False)
-        )
+        entry, block, place = (x.unique(return_inverse=True)[1] for x in self._labels(var, expand=False))
         if bool(place.any()):
             raise _untracked()
-        latent = torch.randn(
-            count, len(whole.columns), int(block.max()) + 1, dtype=var.dtype, device=var.device
-        )
+        latent = var.new_empty(count, len(whole.columns), int(block.max()) + 1).normal_()
         own = torch.randn(count, var.numel(), dtype=var.dtype, device=var.device)[:, entry]
         return whole._responder()(latent[:, :, block]) + own * root(whole._rest(var))
 
@@ -144,9 +139,8 @@ class Correlation:
 
     def _rest(self, var: Tensor) -> Tensor:
         squares = self.columns.square()
-        explained = (
-            squares.sum(0) if self.scales is None else torch.einsum("r...,r...->...", squares, self.scales)
-        )
+        scales = self.scales
+        explained = squares.sum(0) if scales is None else torch.einsum("r...,r...->...", squares, scales)
         return (var - (explained if self.gain is None else explained * self.gain.square())).clamp_min(0)
 
     def _labels(self, var: Tensor, expand: bool = True) -> Any:
@@ -168,14 +162,14 @@ class Correlation:
         return entry, block
 
 
+Estimate = tuple[Tensor, Tensor, Correlation | None]
+"""A mean, a variance, and their correlation."""
+
+
 def _flatten(correlation: Correlation) -> tuple[list[Tensor], tuple[Any, ...]]:
     tensors = {name: value for name, value in vars(correlation).items() if isinstance(value, Tensor)}
-    return list(tensors.values()), (
-        tuple(tensors),
-        correlation.kind,
-        correlation.independent,
-        correlation.untracked,
-    )
+    context = tuple(tensors), correlation.kind, correlation.independent, correlation.untracked
+    return list(tensors.values()), context
 
 
 def _unflatten(tensors: Any, context: Any) -> Correlation:
@@ -194,9 +188,7 @@ def from_gram(gram: Tensor, rows: Rows) -> Correlation:
 def from_matrix(matrix: Tensor, operand_var: Tensor, axis: int, independent: tuple[int, ...]) -> Correlation:
     """W D Wᵀ along `axis`, left unevaluated: it costs nothing until someone asks."""
     ndim = operand_var.ndim
-    columns = matrix.mT.clone().reshape(
-        matrix.shape[1], *[1] * axis, matrix.shape[0], *[1] * (ndim - axis - 1)
-    )
+    columns = matrix.mT.clone().reshape(matrix.shape[1], *[1] * axis, len(matrix), *[1] * (ndim - axis - 1))
     untracked = tuple(other for other in range(ndim) if other != axis and other not in independent)
     scales = operand_var.movedim(axis, 0).unsqueeze(axis + 1)
     return Correlation(columns, scales, independent=independent, untracked=untracked)
@@ -211,22 +203,12 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     first, shapes = parts[0], [var.shape for var in variances]
 
     def cat(stacks: Sequence[Any]) -> Tensor:
-        return torch.cat(
-            [stack.expand(len(stack), *shape) for stack, shape in zip(stacks, shapes, strict=True)], 1
-        )
+        return torch.cat([x.expand(len(x), *shape) for x, shape in zip(stacks, shapes, strict=True)], 1)
 
     if first.kind == "samples":
         count = min(len(part.columns) for part in parts)
         return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    alike = (
-        len(
-            {
-                (part.kind, part.independent, part.untracked, len(part.columns), part.scales is None)
-                for part in parts
-            }
-        )
-        == 1
-    )
+    alike = len({(p.kind, p.independent, p.untracked, len(p.columns), p.scales is None) for p in parts}) == 1
     if alike and 0 in first.independent and first.labels is None:
         gain = None if first.gain is None else torch.cat([part.gain for part in parts])  # type: ignore[misc]
         if first.scales is None:

@@ -5,13 +5,14 @@ that the slope leaves unexplained. At v = 0 these are f(μ), f′(μ) and 0.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY, root
 
 Matched = tuple[Tensor, Tensor, Tensor]
@@ -63,9 +64,8 @@ def piecewise(mean: Tensor, var: Tensor, knots: Sequence[float], pieces: Sequenc
     expansions = [_shifted(piece, mean) for piece in pieces]
     value, slope = expansions[0][:2]
     for knot, expansion in zip(knots, expansions[1:], strict=True):
-        value, slope = (
-            torch.where(mean > knot, new, old) for new, old in zip(expansion, (value, slope), strict=False)
-        )
+        above = mean > knot
+        value, slope = torch.where(above, expansion[0], value), torch.where(above, expansion[1], slope)
     # Integrate what the tangent at the mean leaves over: it is small wherever the mass is.
     edges = [standardised(knot - mean, std) for knot in knots]
     first = moment = second = torch.zeros_like(mean)
@@ -84,11 +84,8 @@ def _shifted(piece: Polynomial, at: Tensor) -> list[Tensor]:
     """The coefficients of the same polynomial in x − at; at least two."""
     shifted = []
     for order in range(max(2, len(piece))):
-        terms = (
-            c * math.comb(power, order) * at ** (power - order)
-            for power, c in enumerate(piece)
-            if c and power >= order
-        )
+        powers = [power for power in range(order, len(piece)) if piece[power]]
+        terms = (piece[power] * math.comb(power, order) * at ** (power - order) for power in powers)
         shifted.append(sum(terms, torch.zeros_like(at)))
     return shifted
 
@@ -103,9 +100,8 @@ def _partial_moments(low: Tensor | None, high: Tensor | None, count: int, like: 
             return zero, [zero] * count
         inside = edge.abs() < standardised(zero + math.inf, zero + 1)
         tail = upper_tail(edge.abs()) * inside
-        return torch.where(edge >= 0, tail, -tail) * sign, [
-            edge**k * density(edge) * inside for k in range(count)
-        ]
+        at_edge = [edge**k * density(edge) * inside for k in range(count)]
+        return torch.where(edge >= 0, tail, -tail) * sign, at_edge
 
     (from_low, at_low), (from_high, at_high) = beyond(low, 1), beyond(high, -1)
     holds_mean = (zero == 0 if low is None else low < 0) & (zero == 0 if high is None else high >= 0)
@@ -145,7 +141,7 @@ def stepped(mean: Tensor, var: Tensor) -> Matched:
     return chance, pdf / std * varies, (tail * (1 - tail) - pdf.square()).clamp_min(0) * varies
 
 
-def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+def derivative(function: Map, at: Tensor) -> Tensor:
     value, pull = torch.func.vjp(function, at)[:2]
     return pull(torch.ones_like(value))[0]
 
@@ -157,22 +153,19 @@ def _grid(points: int, like: Tensor) -> tuple[Tensor, Tensor]:
     heights = [math.exp(-node * node / 2) for node in nodes]
     total = sum(heights)
     scale = math.sqrt(total / sum(height * node * node for height, node in zip(heights, nodes, strict=True)))
-    z, weights = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]]).reshape(
-        2, -1, *[1] * like.ndim
-    )
+    table = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]])
+    z, weights = table.reshape(2, -1, *[1] * like.ndim)
     return z, weights
 
 
-def expectation(function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int) -> Tensor:
+def expectation(function: Map, mean: Tensor, var: Tensor, points: int) -> Tensor:
     """E f(x) alone, a node at a time, so that it suits the largest outputs."""
     std = root(var)
     terms = (weight * function(mean + std * z) for z, weight in zip(*_grid(points, mean), strict=True))
     return sum(terms, torch.zeros_like(mean))
 
 
-def integrated(
-    function: Callable[[Tensor], Tensor], mean: Tensor, var: Tensor, points: int, one_signed: bool
-) -> Matched:
+def integrated(function: Map, mean: Tensor, var: Tensor, points: int, one_signed: bool) -> Matched:
     """Any pointwise function, on an even grid, which copes with kinks better than Gauss–Hermite does.
 
     A function with a pole or an edge at zero (`one_signed`) sees x as log-normal, which stays on its side.

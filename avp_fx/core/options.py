@@ -41,12 +41,8 @@ def require_fraction(name: str, value: object) -> None:
 
 def require_fit(name: str, tensor: Tensor, mean: Tensor, exact: bool = False) -> None:
     sizes = zip(reversed(tensor.shape), reversed(mean.shape), strict=False)
-    fits = (
-        tensor.shape == mean.shape
-        if exact
-        else tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
-    )
-    if not fits:
+    broadcasts = tensor.ndim <= mean.ndim and all(a in (1, b) for a, b in sizes)
+    if not (tensor.shape == mean.shape if exact else broadcasts):
         raise OptionError(
             f"{name} has shape {tuple(tensor.shape)}, which does not fit the mean's {tuple(mean.shape)}."
         )

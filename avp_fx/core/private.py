@@ -35,11 +35,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
-LIBRARIES = (
-    *(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes")),
-    contextlib.__file__,
-    "<eval_with_key>",
-)
+_FOLDERS = Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes"
+LIBRARIES = (*(f"{folder}{os.sep}" for folder in _FOLDERS), contextlib.__file__, "<eval_with_key>")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -54,9 +51,7 @@ def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverloa
     if isinstance(op, OpOverload):
         return [op]
     every = [getattr(op, name) for name in op.overloads()]
-    return [
-        one for one in every if not one._schema.is_mutable and "Tensor" in str(one._schema.arguments[0].type)
-    ]
+    return [x for x in every if not x._schema.is_mutable and "Tensor" in str(x._schema.arguments[0].type)]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -169,10 +164,10 @@ def shallow_clone(module: nn.Module) -> nn.Module:
 
     `copy.copy` fails on parametrised modules, and `copy.deepcopy` on old-style `weight_norm`.
     """
-    clone = (Findable if isinstance(module, Findable) else object).__new__(type(module))
-    vars(clone).update(
-        {k: v.copy() if isinstance(v, dict | set | list) else v for k, v in vars(module).items()}
-    )
+    base: Any = Findable if isinstance(module, Findable) else object
+    clone = base.__new__(type(module))
+    vars(clone).update(vars(module))
+    vars(clone).update({k: v.copy() for k, v in vars(module).items() if isinstance(v, dict | set | list)})
     vars(clone).pop("_compiled_call_impl", None)
     return clone
 
@@ -270,9 +265,7 @@ def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
     return traceback.StackSummary.from_list(list(islice(own, 1)))
 
 
-def register_container(
-    cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]
-) -> None:
+def register_container(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """A pytree whose context starts with its children's names.
 
     An exported program saves it as a plain dict, so that the file opens where avp_fx is not installed.
@@ -280,9 +273,7 @@ def register_container(
 
     def with_keys(value: Any) -> Any:
         children, context = flatten(value)
-        return [
-            (pytree.MappingKey(name), child) for name, child in zip(context[0], children, strict=True)
-        ], context
+        return list(zip(map(pytree.MappingKey, context[0]), children, strict=True)), context
 
     pytree.register_pytree_node(
         cls,

@@ -52,9 +52,7 @@ def _columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -
     return compute(tuple(sizes), rank, salt, device).clone()
 
 
-_columns.register_fake(
-    lambda sizes, _, __, device: torch.empty(math.prod(sizes), dtype=torch.int16, device=device)
-)
+_columns.register_fake(lambda sizes, _, __, on: torch.empty(math.prod(sizes), dtype=torch.int16, device=on))
 COLUMNS = torch.ops.avp_fx.signed_columns.default
 
 
@@ -76,14 +74,12 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
     widths = [min(1024, dimensions - start) for start in range(0, dimensions, 1024)]
     engines = [SobolEngine(width, scramble=True, seed=seed) for seed, width in enumerate(widths)]
     shuffle = torch.Generator().manual_seed(0)
-    blocks = [
-        e.draw(count // 2, dtype=torch.float64)[torch.randperm(count // 2, generator=shuffle)]
-        for e in engines
-    ]
+    drawn = [engine.draw(count // 2, dtype=torch.float64) for engine in engines]
+    blocks = [block[torch.randperm(count // 2, generator=shuffle)] for block in drawn]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
-    # The first dimensions are a covariance's columns. As many as the points allow are made exactly white.
-    lead = half[:, : dimensions if 3 * dimensions <= count else count // 8]
-    values, vectors = torch.linalg.eigh(lead.T @ lead / len(lead))
-    lead.copy_(lead @ (vectors / values.sqrt()) @ vectors.T)
-    half = half / half.square().mean(0).sqrt()
+    if 3 * dimensions <= count:
+        values, vectors = torch.linalg.eigh(half.T @ half / len(half))
+        half = half @ (vectors / values.sqrt()) @ vectors.T
+    else:
+        half = half / half.square().mean(0).sqrt()
     return torch.stack([half, -half], 1).flatten(0, 1)

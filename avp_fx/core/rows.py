@@ -61,9 +61,8 @@ class Rows:
 
     def tile(self, columns: Tensor) -> Tensor:
         """Columns (*lead, block size) as deviations that are the same in each row."""
-        return self.scatter(
-            columns.reshape(*columns.shape[:-1], *[1] * len(self.positions), columns.shape[-1])
-        )
+        *lead, entries = columns.shape
+        return self.scatter(columns.reshape(*lead, *[1] * len(self.positions), entries))
 
     def _moved(self, lead: int) -> list[int]:
         return [lead + place for place in self.positions]

@@ -19,11 +19,8 @@ class Table:
 
     def html(self) -> str:
         def line(row: Sequence[Any], tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align: left">{escape(str(cell))}</{tag}>' for cell in row)
-                + "</tr>"
-            )
+            cells = "".join(f'<{tag} style="text-align: left">{escape(str(cell))}</{tag}>' for cell in row)
+            return f"<tr>{cells}</tr>"
 
         return f"<table>{line(self.header, 'th')}{''.join(line(row, 'td') for row in self.rows)}</table>"
 
@@ -36,6 +33,4 @@ class Printable:
         return "\n".join(map(str, self.blocks()))
 
     def _repr_html_(self) -> str:
-        return "".join(
-            block.html() if isinstance(block, Table) else f"<p>{escape(block)}</p>" for block in self.blocks()
-        )
+        return "".join(x.html() if isinstance(x, Table) else f"<p>{escape(x)}</p>" for x in self.blocks())

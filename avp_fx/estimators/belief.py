@@ -15,13 +15,11 @@ from avp_fx.core.numerics import plus
 class Part:
     """What one estimator keeps of a tensor's covariance. The defaults are for one that rules cannot use."""
 
-    @property
-    def deviations(self) -> Tensor | None:
-        """Its columns (count, cases, *shape). A column is the same variable in every tensor of a row."""
-        return None
+    columns: Any = None
+    """(count, cases, *shape), if it has any. A column is the same variable in every tensor of a row."""
 
-    def moved(self, move: Map) -> "Part":
-        return self
+    def moved(self: Any, move: Map) -> "Part":
+        return self if self.columns is None else replace(self, columns=move(self.columns))
 
     def variance(self, push: Map) -> Tensor | None:
         """Of a linear function of the tensor: what this part holds and the diagonal does not."""
@@ -81,8 +79,11 @@ class Belief:
         parts = {name: part.moved(move) for name, part in self.parts.items()}
         return Belief(move(self.mean), diagonal, pending, parts)
 
+    def columns_of(self, name: str) -> Tensor | None:
+        return self.parts.get(name, Part).columns
+
     def columns(self) -> Tensor | None:
-        present = [columns for part in self.parts.values() if (columns := part.deviations) is not None]
+        present = [part.columns for part in self.parts.values() if part.columns is not None]
         return None if not present else present[0] if len(present) == 1 else torch.cat(present)
 
     def covariance(self, other: "Belief") -> Tensor | None:

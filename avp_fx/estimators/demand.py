@@ -33,25 +33,18 @@ class Demand:
         self.needed: set[int] = set()
         """The nodes whose columns a later step, or an output, needs."""
         if not design.diagonal_only:
-            self.column_outputs = {
-                n
-                for n in graph.outputs
-                if n in tail or (n not in targets and n not in graph.diagonal_outputs)
-            }
+            plain = {*targets, *graph.diagonal_outputs} - set(tail)
+            self.column_outputs = set(graph.outputs) - plain
             self._find_corrected(targets, tail)
             self._find_needed(tail)
         self.carriers = self.needed | self.corrected
         """The nodes that take their operands' columns."""
         self.sources = self._sources()
-        self.last = {
-            SourceKey(n, False) for n in graph.outputs if not graph.users[n] and not nodes[n].masks_correlated
-        }
+        ends = (n for n in graph.outputs if not graph.users[n] and not nodes[n].masks_correlated)
+        self.last = {SourceKey(n, False) for n in ends}
         """What an output adds last is independent, and a result keeps that without columns."""
-        self.wanted = {
-            key: count
-            for key, count in self.sources.items()
-            if key.node in self.needed and key.node not in tail and key not in self.last
-        }
+        body = self.needed - set(tail)
+        self.wanted = {k: count for k, count in self.sources.items() if k.node in body and k not in self.last}
         """The sources that some estimator must track, with their numbers of variables."""
 
     def _can_postpone(self, n: int) -> bool:
@@ -66,11 +59,8 @@ class Demand:
 
     def _find_corrected(self, targets: Collection[int], tail: Collection[int]) -> None:
         read = {n for n in self._graph.outputs if n not in targets}
-        read |= {
-            n
-            for n, users in enumerate(self._graph.users)
-            if any(self._reads_variance(user) and (user not in tail or n in tail) for user in users)
-        }
+        for n in filter(self._reads_variance, range(len(self._graph.nodes))):
+            read.update(x for x in self._graph.nodes[n].operands if n not in tail or x in tail)
         doubtful: set[int] = set()
         for n, node in enumerate(self._graph.nodes):
             if node.breaks_diagonal or any(x in doubtful and x not in read for x in node.operands):
@@ -80,7 +70,7 @@ class Demand:
     def _find_needed(self, tail: Collection[int]) -> None:
         self.needed = set(self.column_outputs)
         for n, node in reversed(list(enumerate(self._graph.nodes))):
-            asks = node.combines_correlated and node.kind == "nonlinear" and self._matches_moments
+            asks = node.reads_correlations and self._matches_moments
             if (
                 asks
                 or (node.masks_correlated and n not in self._fixed)
@@ -88,9 +78,7 @@ class Demand:
                 or n in self.corrected
             ):
                 # The tail starts afresh from its target's covariance.
-                self.needed.update(
-                    x for x in node.operands if (n not in tail or x in tail) and x not in self.certain
-                )
+                self.needed |= {x for x in node.operands if n not in tail or x in tail} - self.certain
 
     def _sources(self) -> dict[SourceKey, float]:
         counts: dict[SourceKey, float] = {}
@@ -103,9 +91,8 @@ class Demand:
             if (adds or not self.postponed.isdisjoint(node.operands)) and n not in self.postponed:
                 # Such a mask's product with each earlier column is a variable of its own.
                 products = earlier and earlier * node.variables
-                own[SourceKey(n, False)] = (
-                    products if node.masks_correlated and n not in self._fixed else node.entries
-                )
+                multiplies = node.masks_correlated and n not in self._fixed
+                own[SourceKey(n, False)] = products if multiplies else node.entries
             counts |= own
             earlier += sum(own.values()) if n in self.needed else 0
         return counts

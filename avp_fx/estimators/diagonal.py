@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from avp_fx.core.correlation import from_matrix
+from avp_fx.core.correlation import Estimate, from_matrix
 from avp_fx.core.precision import coarsely
 from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.heuristics import UNTRACKED_AXIS_ERROR
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.linearization import Linearization
-from avp_fx.estimators.run import Estimate, Run
+from avp_fx.estimators.run import Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +39,7 @@ class Diagonal(Estimator):
 
     def error(self, design: Design) -> float:
         nodes = [design.graph.nodes[n] for n in design.graph.outputs if _is_matrix_output(design, n)]
-        return UNTRACKED_AXIS_ERROR * any(len(node.independent) < node.ndim - 1 for node in nodes)
+        return UNTRACKED_AXIS_ERROR * any(node.correlated_axes > 1 for node in nodes)
 
     def is_exact(self, design: Design) -> bool:
         return not any(node.breaks_diagonal for node in design.graph.nodes)
@@ -48,9 +47,7 @@ class Diagonal(Estimator):
     def reason(self, design: Design) -> str:
         if self.is_exact(design):
             return "no step sums correlated entries"
-        return (
-            'cov="diag" drops all correlations' if design.diagonal_only else "each entry's mean and variance"
-        )
+        return 'cov="diag" drops correlations' if design.diagonal_only else "each entry's mean and variance"
 
     def form(self, design: Design, n: int) -> tuple[str, str]:
         if _is_matrix_output(design, n):
@@ -59,9 +56,8 @@ class Diagonal(Estimator):
             return "diagonal", 'cov="diag" drops its correlations'
         return "diagonal", "it sums no correlated entries"
 
-    def carry(
-        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
-    ) -> Belief:
+    def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
+        linear = run.linear[n]
         if operands and operands[0].pending is not None:
             belief = replace(belief, pending=linear.spread(operands[0].pending))
         if all(x.diagonal is None for x in operands):
@@ -79,10 +75,10 @@ class Diagonal(Estimator):
             matrix, var = run.linear[n].matrix, run.beliefs[node.operands[0]].var[0]
             assert matrix is not None and node.matrix_axis is not None
             correlation = from_matrix(matrix, var, node.ndim + node.matrix_axis, node.independent)
-        return Estimate(belief.mean[0], belief.var[0], correlation)
+        return belief.mean[0], belief.var[0], correlation
 
 
 def _is_matrix_output(design: Design, n: int) -> bool:
     """Whether the node is an output W x of independent x, which no other estimator reads."""
     own = n in design.graph.diagonal_outputs and n not in (*design.targets, *design.tail)
-    return own and not design.diagonal_only and not design.graph.nodes[n].is_uncorrelated
+    return own and not design.diagonal_only and design.graph.nodes[n].correlated_axes > 0

@@ -16,7 +16,6 @@ from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.heuristics import MOST_LOW_RANK_COLUMNS, doubling_prefixes
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
 
 
@@ -69,19 +68,17 @@ class ExactColumns(Estimator):
             return None
         return "low-rank" if None in design.arriving[n] else "full", "each source has columns of its own"
 
-    def carry(
-        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
-    ) -> Belief:
-        if not (widths := [stack.shape[0] for x in operands if (stack := _factor(x)) is not None]):
+    def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
+        if not (
+            widths := [stack.shape[0] for x in operands if (stack := x.columns_of(self.name)) is not None]
+        ):
             return belief
         width: Any = reduce(torch.sym_max, widths)  # type: ignore[arg-type]
-        return belief.with_part(self.name, Factor(linear.push(*(_padded(x, width) for x in operands))))
+        return belief.with_part(self.name, Factor(run.linear[n].push(*(_padded(x, width) for x in operands))))
 
     def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:
         source, like = run.sources[key], belief.mean
-        earlier = (
-            directions.shape[0] for k, directions in reversed(run.directions.items()) if k in self.sources
-        )
+        earlier = (x.shape[0] for other, x in reversed(run.directions.items()) if other in self.sources)
         identity = torch.eye(math.prod(source.block), dtype=like.dtype, device=like.device)
         directions = run.directions[key] = F.pad(identity, [0, 0, next(earlier, self.taken), 0])
         columns = source.response(stored_like(source.arranged(directions), like))
@@ -101,24 +98,14 @@ def _selections(design: Design) -> Iterator[frozenset[SourceKey]]:
             yield keys
 
 
-def _factor(belief: Belief) -> Tensor | None:
-    return belief.parts.get(ExactColumns.name, Part()).deviations
-
-
 def _padded(belief: Belief, width: int) -> Tensor:
-    return belief.zeros(width) if (stack := _factor(belief)) is None else with_columns(stack, width)
+    stack = belief.columns_of(ExactColumns.name)
+    return belief.zeros(width) if stack is None else with_columns(stack, width)
 
 
 @dataclass(frozen=True)
 class Factor(Part):
     columns: Tensor
-
-    @property
-    def deviations(self) -> Tensor:
-        return self.columns
-
-    def moved(self, move: Map) -> Part:
-        return Factor(move(self.columns))
 
     def variance(self, push: Map) -> Tensor:
         return push(self.columns).square().sum(0)

@@ -62,22 +62,23 @@ class Node:
     grid_points: int
 
     @property
-    def is_uncorrelated(self) -> bool:
-        return len(self.independent) == self.ndim
+    def correlated_axes(self) -> int:
+        return self.ndim - len(self.independent)
+
+    @property
+    def reads_correlations(self) -> bool:
+        return self.combines_correlated and self.kind == "nonlinear"
 
     def pushes(self, count: float, transposed: bool = False) -> float:
         """The work of carrying `count` deviations through it."""
-        return (
-            count * (self.pull_work if transposed else self.push_work)
-            + bool(count) * self.push_kernels * LAUNCH_WORK
-        )
+        each = self.pull_work if transposed else self.push_work
+        return count * each + bool(count) * self.push_kernels * LAUNCH_WORK
 
     def moments(self, count: float) -> float:
         """The work of its rule's own formulas, for `count` means."""
         kernels = {"linear": 0, "noise": 5, "nonlinear": 8 if self.bilinear else 20}[self.kind]
-        return self.passes(kernels + 20 * bool(self.grid_points), count) + self.passes(
-            7, count * self.grid_points
-        )
+        on_grid = self.passes(20, count) + self.passes(7, count * self.grid_points)
+        return self.passes(kernels, count) + on_grid * bool(self.grid_points)
 
     def passes(self, kernels: float, count: float) -> float:
         """The work of some elementwise kernels, each over `count` tensors of its shape."""
@@ -111,24 +112,18 @@ class NoiseGraph:
                 found.update(self.nodes[n].operands)
         return found
 
-    def of_kind(self, kind: str, among: Iterable[int]) -> list[int]:
-        return sorted(n for n in among if self.nodes[n].kind == kind)
+    def sites(self, among: Iterable[int]) -> list[int]:
+        return sorted(n for n in among if self.nodes[n].kind == "noise")
 
     def before_a_fit(self, numbers: Iterable[int]) -> set[int]:
         """The nodes that reach these through a step that takes its input as Gaussian, and those steps."""
-        steps = ((n, self.nodes[n]) for n in self.of_kind("nonlinear", self.upstream(numbers)))
+        steps = ((n, self.nodes[n]) for n in self.upstream(numbers) if self.nodes[n].kind == "nonlinear")
         return self.upstream(n for n, node in steps if node.combines_correlated or not node.bilinear)
 
     @cached_property
     def diagonal_outputs(self) -> set[int]:
         """The outputs that need no columns: their entries, or the inputs of their matrix, are independent."""
 
-        def needs_columns(node: Node) -> bool:
-            return node.breaks_diagonal or (node.combines_correlated and node.kind == "nonlinear")
-
-        return {
-            n
-            for n in self.outputs
-            if (self.nodes[n].is_uncorrelated or self.nodes[n].matrix_axis is not None)
-            and not any(needs_columns(self.nodes[m]) for m in self.upstream([n]))
-        }
+        hard = {n for n, node in enumerate(self.nodes) if node.breaks_diagonal or node.reads_correlations}
+        fit = (n for n in self.outputs if not self.nodes[n].correlated_axes or self.nodes[n].matrix_axis)
+        return {n for n in fit if hard.isdisjoint(self.upstream([n]))}

@@ -24,7 +24,7 @@ ERROR_OF_A_FIT = 1e-4
 # Gives an exact plan a score, so that the cheapest of them wins.
 LEAST_ERROR = 1e-5
 # At the least rank below. Between layers a sketch only tells each nonlinearity how wide its input is.
-OUTPUT_SKETCH_ERROR, HIDDEN_SKETCH_ERROR, SUBSPACE_ERROR = 0.02, 0.002, 0.001
+SKETCH_ERRORS, SUBSPACE_ERROR = {"outputs": 0.02, "hidden": 0.002}, 0.001
 # Once all masks have exact columns, a sketch holds only what the nonlinearities add.
 LEAST_SKETCHED_SHARE = 0.1
 # A linear model overshoots where a deep network saturates. The quadrature takes out most of that.
@@ -34,6 +34,8 @@ SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
 FEW_MASKS_ERROR, LONE_MASK_ERROR = 8, 0.04
 # Times p², for taking the effects of single drops to add.
 JOINT_DROPS_ERROR = 0.4
+# Probabilities are integrated less well over many columns than over a small matrix, and more slowly.
+MANY_COLUMNS_ERROR = 1e-4
 # An output that has lost some of its correlations counts as a poor estimate.
 UNTRACKED_AXIS_ERROR = 0.01
 

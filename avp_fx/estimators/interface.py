@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from avp_fx.core.correlation import Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.options import Options
 from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.demand import Demand, SourceKey
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import MOST_RANK
-from avp_fx.estimators.linearization import Linearization
 
 if TYPE_CHECKING:
-    from avp_fx.estimators.run import Estimate, Run
+    from avp_fx.estimators.run import Run
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,9 +67,7 @@ class Estimator:
     def start(self, run: "Run") -> None:
         """Before the forward pass."""
 
-    def carry(
-        self, run: "Run", n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
-    ) -> Belief:
+    def carry(self, run: "Run", n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         """Node `n`'s belief, with this estimator's part of what its operands cause."""
         return belief
 
@@ -80,7 +78,7 @@ class Estimator:
     def finish(self, run: "Run") -> None:
         """After the forward pass."""
 
-    def read(self, run: "Run", n: int) -> "Estimate | None":
+    def read(self, run: "Run", n: int) -> Estimate | None:
         """The result for output `n`, if this estimator gives it."""
         return None
 

@@ -37,10 +37,8 @@ class MaskCases(Estimator):
         nodes = design.graph.nodes
         sites = sorted(_masks(design, design.targets), key=lambda n: nodes[n].variables)
         for fixed in heuristics.doubling_prefixes(sites):
-            masks, sources = (
-                sum(nodes[n].variables for n in fixed),
-                frozenset(SourceKey(n, True) for n in fixed),
-            )
+            masks = sum(nodes[n].variables for n in fixed)
+            sources = frozenset(SourceKey(n, True) for n in fixed)
             for cases in sorted({masks + 1, 2**masks}) if 0 < masks < heuristics.MOST_CASES else ():
                 if cases <= heuristics.MOST_CASES:
                     offer = cls(cases == 2**masks, sources=sources)
@@ -67,11 +65,7 @@ class MaskCases(Estimator):
         return f"{design.cases} cases propagate {which} of a few masks apart"
 
     def form(self, design: Design, n: int) -> tuple[str, str] | None:
-        return (
-            (f"{design.cases} cases", "each case fixes all of its noise")
-            if n in design.demand.certain
-            else None
-        )
+        return (f"{design.cases} cases", "each case fixes its noise") if n in design.demand.certain else None
 
     def start(self, run: Run) -> None:
         sites = run.design.fixed
@@ -120,11 +114,5 @@ def _errors(design: Design) -> dict[int, float]:
     # Their sum is one over the number of equal masks that all of them amount to.
     weights = {n: (site.drop_rate / total) ** 2 / max(1, site.variables) for n, site in sites.items()}
     scales = heuristics.FEW_MASKS_ERROR, heuristics.LONE_MASK_ERROR
-    return {
-        n: scales[site.variables == 1]
-        * sum(weights.values()) ** 2
-        * weights[n]
-        / site.drop_rate
-        / (1 - site.drop_rate)
-        for n, site in sites.items()
-    }
+    shares = {n: weights[n] / (site.drop_rate * (1 - site.drop_rate)) for n, site in sites.items()}
+    return {n: scales[sites[n].variables == 1] * sum(weights.values()) ** 2 * shares[n] for n in sites}

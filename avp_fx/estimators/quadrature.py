@@ -45,7 +45,7 @@ class Quadrature(Estimator):
 
     @classmethod
     def offers(cls, design: Design) -> Iterator[Design]:
-        sites = design.graph.of_kind("noise", design.graph.upstream(design.targets))
+        sites = design.graph.sites(design.graph.upstream(design.targets))
         yield design.plus(cls(), conditioned=tuple(sites))
 
     @classmethod
@@ -53,19 +53,15 @@ class Quadrature(Estimator):
         graph = design.graph
         if not (_has_few_outputs(graph) and _can_saturate(design, graph.outputs)):
             return 0.0
-        sites = graph.of_kind("noise", graph.before_a_fit(graph.outputs))
+        sites = graph.sites(graph.before_a_fit(graph.outputs))
         return heuristics.SATURATION_ERROR * (1 - len(design.fixed) / len(sites))
 
     def work(self, design: Design) -> float:
         nodes = design.graph.nodes
         means = sum(nodes[n].pushes(2) + nodes[n].moments(2) / 2 for n in design.body)
         variances = sum(nodes[n].passes(12, 2) for n in design.demand.corrected)
-        return (
-            means
-            + variances
-            + sum(nodes[n].passes(16, 1) for n in design.conditioned)
-            + nodes[-1].passes(50, 1)
-        )
+        direction = sum(nodes[n].passes(16, 1) for n in design.conditioned) + nodes[-1].passes(50, 1)
+        return means + variances + direction
 
     def error(self, design: Design) -> float:
         return heuristics.QUADRATURE_ERROR
@@ -132,7 +128,7 @@ class _GaussRule:
 
 def _counted_twice(
     fresh: Tensor, operands: list[tuple[Belief, Belief]], cotangent: Tensor, rows: Rows
-) -> Tensor | float:
+) -> Any:
     """The part of a narrow nonlinearity's fresh variance that t causes, which the sides show again.
 
     `operands` are the first pass's and the sides'.
@@ -165,10 +161,8 @@ def _gauss_rule(run: Run) -> _GaussRule:
     seen: dict[str, Tensor] = {}
     for key, directions in run.directions.items():
         if key.is_site and key.node in unit:
-            name, own = (
-                run.design.trackers[key].name,
-                (unit[key.node] @ directions.T).movedim(-1, 0)[..., None],
-            )
+            name = run.design.trackers[key].name
+            own = (unit[key.node] @ directions.T).movedim(-1, 0)[..., None]
             seen[name] = own + with_columns(seen[name], own.shape[0]) if name in seen else own
     loading = _total(run.sensitivities[n] * u for n, u in unit.items())[..., 0].movedim(0, -1)
     return _GaussRule(Conditioning(shifts), 1 / (2 * reach * points.abs()), 2 * reach, loading, seen)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from avp_fx.core.correlation import Correlation
+from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.belief import Belief
@@ -15,12 +14,6 @@ from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.interface import Design, Estimator
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
-
-
-class Estimate(NamedTuple):
-    mean: Tensor
-    var: Tensor
-    correlation: Correlation | None = None
 
 
 @dataclass(frozen=True)
@@ -74,21 +67,17 @@ class Run:
 
     def advance(self, numbers: Iterable[int]) -> None:
         for n in numbers:
-            linear = self.linear[n] = self.conditioning.applied(
-                n, self.linearized(n, self.beliefs), self.rows(n)
-            )
+            self.linear[n] = self.conditioning.applied(n, self.linearized(n, self.beliefs), self.rows(n))
             operands = [self.beliefs[x] for x in self.design.graph.nodes[n].operands]
             carried = operands if n in self.design.demand.carriers else [x.without_parts() for x in operands]
-            belief = Belief(linear.mean)
+            belief = Belief(self.linear[n].mean)
             # The diagonal is last in a design, and the others build on it.
             for estimator in reversed(self.design.estimators):
-                belief = estimator.carry(self, n, linear, carried, belief)
-            self.beliefs[n] = self._with_own_sources(n, linear, operands, belief)
+                belief = estimator.carry(self, n, carried, belief)
+            self.beliefs[n] = self._with_own_sources(n, operands, belief)
 
-    def _with_own_sources(
-        self, n: int, linear: Linearization, operands: list[Belief], belief: Belief
-    ) -> Belief:
-        node, rows = self.design.graph.nodes[n], self.rows(n)
+    def _with_own_sources(self, n: int, operands: list[Belief], belief: Belief) -> Belief:
+        node, linear, rows = self.design.graph.nodes[n], self.linear[n], self.rows(n)
         fresh, belief = plus(linear.fresh, belief.pending), replace(belief, pending=None)
         if linear.noise is not None and n in self.design.demand.separate:
             site = Source(linear.noise.square(), rows, linear.noise[None], node.shared)
@@ -116,8 +105,6 @@ class Run:
         if (columns := belief.columns()) is not None:
             # Columns that share their variance with the diagonal give only the correlation.
             exact = all(part.variance(lambda d: d) is not None for part in belief.parts.values())
-            independent = self.design.graph.nodes[n].independent
-            correlation = Correlation(
-                columns[:, 0], kind="factor" if exact else "sketch", independent=independent
-            )
-        return Estimate(belief.mean[0], belief.var[0], correlation)
+            axes = self.design.graph.nodes[n].independent
+            correlation = Correlation(columns[:, 0], kind="factor" if exact else "sketch", independent=axes)
+        return belief.mean[0], belief.var[0], correlation

@@ -26,7 +26,6 @@ from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.graph import Pooling
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
 
 _RESAMPLERS = {
@@ -69,22 +68,18 @@ class Sketch(Estimator):
             maps = bool(node.pooling.positions)
             work += node.passes(2 + maps, columns) + node.passes(6 + 12 * maps, design.cases)
         entered = (nodes[key.node] for key in self.sources)
-        return work + sum(
-            node.passes(3 + node.masks_correlated * design.width / 8, columns) for node in entered
-        )
+        return work + sum(x.passes(3 + x.masks_correlated * design.width / 8, columns) for x in entered)
 
     def width(self, design: Design) -> float:
         return self.rank
 
     def error(self, design: Design) -> float:
         # A site matters as much as it has nodes after it that carry columns.
-        carriers, sites = sorted(design.demand.carriers), design.graph.of_kind("noise", design.body)
+        carriers, sites = sorted(design.demand.carriers), design.graph.sites(design.body)
         reach = {n: 1 + len(carriers) - bisect_left(carriers, n) for n in sites}
         held = sum(reach[key.node] for key in design.trackers if key.is_site and key not in self.sources)
         share = max(1 - held / sum(reach.values()), heuristics.LEAST_SKETCHED_SHARE)
-        whole = (
-            heuristics.OUTPUT_SKETCH_ERROR if _sketched_outputs(design) else heuristics.HIDDEN_SKETCH_ERROR
-        )
+        whole = heuristics.SKETCH_ERRORS["outputs" if _sketched_outputs(design) else "hidden"]
         return whole * share * heuristics.error_left(self.rank, self.least)
 
     def reason(self, design: Design) -> str:
@@ -95,20 +90,14 @@ class Sketch(Estimator):
         if self not in design.present(n):
             return None
         corrects = n in design.demand.corrected
-        why = (
-            "the sketch corrects the diagonal's scale" if corrects else "a later step sums correlated entries"
-        )
+        why = "the sketch corrects the diagonal" if corrects else "a later step sums correlated entries"
         return f"low-rank {self.rank}", why
 
-    def carry(
-        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
-    ) -> Belief:
+    def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         if not any(self.name in x.parts for x in operands):
             return belief
-        stacks = (
-            x.parts[self.name].deviations if self.name in x.parts else x.zeros(self.rank) for x in operands
-        )
-        part = self._part(run, n, coarsely(linear.push, *stacks))
+        stacks = (x.zeros(self.rank) if (own := x.columns_of(self.name)) is None else own for x in operands)
+        part = self._part(run, n, coarsely(run.linear[n].push, *stacks))
         if not part.corrects or belief.diagonal is None:
             return belief.with_part(self.name, part)
         var = _rescaled(belief.diagonal, part.columns, part.pooling)
@@ -119,11 +108,11 @@ class Sketch(Estimator):
         source = run.sources[key]
         run.directions[key] = probes(source.block, self.rank, 2 * key.node + key.is_site, belief.mean)
         columns = source.response(coarse(stored_like(source.arranged(run.directions[key]), belief.mean)))
-        columns = belief.parts[self.name].deviations + columns if self.name in belief.parts else columns
+        columns = belief.parts[self.name].columns + columns if self.name in belief.parts else columns
         return super().admit(run, key, belief).with_part(self.name, self._part(run, key.node, fine(columns)))
 
     def _part(self, run: Run, n: int, columns: Tensor) -> "_Probed":
-        return _Probed(columns, run.design.graph.nodes[n].pooling, n in run.design.demand.corrected)
+        return _Probed(run.design.graph.nodes[n].pooling, n in run.design.demand.corrected, columns)
 
 
 def _sketched_outputs(design: Design) -> set[int]:
@@ -134,16 +123,9 @@ def _sketched_outputs(design: Design) -> set[int]:
 class _Probed(Part):
     """The response to the probes. The variance of the probed sources stays in the diagonal."""
 
-    columns: Tensor
     pooling: Pooling
     corrects: bool
-
-    @property
-    def deviations(self) -> Tensor:
-        return self.columns
-
-    def moved(self, move: Map) -> Part:
-        return replace(self, columns=move(self.columns))
+    columns: Tensor
 
     def corrected(self, diagonal: Tensor, push: Map) -> Tensor:
         return _rescaled(diagonal, push(self.columns), self.pooling)
@@ -222,6 +204,5 @@ def _significant_sum(terms: Tensor) -> Tensor:
 
 def _trust(sketch: Tensor, pooling: Pooling) -> float:
     rank = sketch.shape[0]
-    return rank / (
-        rank + (heuristics.HALF_TRUST_IF_DISTINCT if pooling.distinct else heuristics.HALF_TRUST_IF_ALIKE)
-    )
+    half = heuristics.HALF_TRUST_IF_DISTINCT if pooling.distinct else heuristics.HALF_TRUST_IF_ALIKE
+    return rank / (rank + half)

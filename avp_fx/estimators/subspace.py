@@ -20,7 +20,6 @@ from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.graph import Node
 from avp_fx.estimators.heuristics import SUBSPACE_ERROR, SUBSPACE_RANK, error_left
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
 
 
@@ -36,13 +35,8 @@ class Subspace(Estimator):
         if not design.targets_suffice:
             return "it serves hidden layers only"
         nodes = design.graph.nodes
-        involved = (
-            nodes[n]
-            for n in design.body
-            if n in design.demand.carriers
-            or nodes[n].masks_correlated
-            or (nodes[n].combines_correlated and nodes[n].kind == "nonlinear")
-        )
+        asking = (n for n in design.body if nodes[n].masks_correlated or nodes[n].reads_correlations)
+        involved = (nodes[n] for n in design.demand.carriers.union(asking) - set(design.tail))
         return "" if all(map(_fits, involved)) else "more than dense layers correlate the entries"
 
     @classmethod
@@ -65,16 +59,15 @@ class Subspace(Estimator):
         return f"up to {self.rank} leading directions of each weight carry the correlations"
 
     def form(self, design: Design, n: int) -> tuple[str, str] | None:
-        if self not in design.arriving[n] or design.graph.nodes[n].is_uncorrelated:
+        if self not in design.arriving[n] or not design.graph.nodes[n].correlated_axes:
             return None
         return f"low-rank {self.rank}", "a weight's leading directions carry it"
 
-    def carry(
-        self, run: Run, n: int, linear: Linearization, operands: Sequence[Belief], belief: Belief
-    ) -> Belief:
+    def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         if n not in run.design.demand.carriers or not operands:
             return belief
         known: Any = operands[0].parts.get(self.name)
+        linear = run.linear[n]
         if linear.matrix is not None:
             var, found = _through(linear.matrix, operands[0].var, known, self.rank)
             return belief.with_part(self.name, found, diagonal=var)
@@ -86,7 +79,7 @@ class Subspace(Estimator):
 def _fits(node: Node) -> bool:
     if node.matrix_axis is not None:
         return node.matrix_axis == -1
-    return not node.shared and (node.pointwise or (node.is_uncorrelated and not node.combines_correlated))
+    return not node.shared and (node.pointwise or (not node.correlated_axes and not node.combines_correlated))
 
 
 @dataclass(frozen=True)
@@ -114,9 +107,8 @@ def _through(matrix: Tensor, var: Tensor, known: _Factored | None, rank: int) ->
         core = _projected(independent, right, right) + link @ known.core @ link.mT
     within = core.flatten(-2) @ _pairs(left, left)
     beyond = coarsely(lambda v: F.linear(v, matrix.square() - (left.T @ right).square()), var)
-    return (within + beyond).clamp_min(0), _Factored(
-        left, core, within, within.new_ones(()).expand_as(within)
-    )
+    gain = within.new_ones(()).expand_as(within)
+    return (within + beyond).clamp_min(0), _Factored(left, core, within, gain)
 
 
 def _pairs(first: Tensor, second: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from avp_fx.core.correlation import from_gram
+from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
@@ -22,9 +22,9 @@ from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.heuristics import MOST_SWEEPS, MOST_TAIL_COLUMNS
+from avp_fx.estimators.heuristics import MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.run import Estimate, Joint, Run
+from avp_fx.estimators.run import Joint, Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +48,15 @@ class Sweeps(Estimator):
             if targets[target] <= MOST_SWEEPS:
                 yield design.plus(cls(), targets=tuple(targets), tail=tuple(tail))
 
+    @classmethod
+    def error_without(cls, design: Design) -> float:
+        return 0.0 if cls.obstacle(design) else MANY_COLUMNS_ERROR
+
     def work(self, design: Design) -> float:
-        nodes, swept, count = (
-            design.graph.nodes,
-            design.graph.upstream(design.targets) - design.demand.certain,
-            _count(design),
-        )
+        nodes, users, count = design.graph.nodes, design.graph.users, _count(design)
+        swept = design.graph.upstream(design.targets) - design.demand.certain
         sweeps = count * design.cases
-        work = sum(
-            nodes[n].pushes(sweeps, True) + nodes[n].passes(len(design.graph.users[n]) > 1, sweeps)
-            for n in swept
-        )
+        work = sum(nodes[n].pushes(sweeps, True) + nodes[n].passes(len(users[n]) > 1, sweeps) for n in swept)
         for node in (nodes[key.node] for key in design.demand.sources if key.node in swept):
             # A mask on correlated entries has variables for each column that reaches it.
             layers = 1 + node.masks_correlated * design.width / 4
@@ -101,9 +99,7 @@ class Sweeps(Estimator):
         own = slice(start, start + math.prod(rows.block))
         mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
         if n == target:
-            return Estimate(
-                mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
-            )
+            return mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
         factor = rows.scatter(cholesky(covariance))[:, None]
         sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
         onward = replace(design, estimators=(ExactColumns(factor.shape[0], sources=sources), Diagonal()))
@@ -120,9 +116,7 @@ def _count(design: Design) -> int:
 def paths_to_outputs(graph: NoiseGraph) -> list[list[int]]:
     """From a target to each output whose covariance the diagonal cannot give whole, narrowest first."""
     wanting = (
-        n
-        for n in graph.outputs
-        if n not in graph.diagonal_outputs or len(graph.nodes[n].independent) < graph.nodes[n].ndim - 1
+        n for n in graph.outputs if n not in graph.diagonal_outputs or graph.nodes[n].correlated_axes > 1
     )
     return sorted((_path(graph, n) for n in wanting), key=lambda path: graph.nodes[path[0]].entries)
 
@@ -132,11 +126,8 @@ def _path(graph: NoiseGraph, output: int) -> list[int]:
     while len((node := graph.nodes[path[0]]).operands) == 1 and node.kind != "noise":
         inner = path[0] != output
         columns += node.entries if inner and node.kind == "nonlinear" else 0
-        if (
-            len(graph.users[path[0]]) > inner
-            or (inner and path[0] in graph.outputs)
-            or columns > MOST_TAIL_COLUMNS
-        ):
+        forks = len(graph.users[path[0]]) > inner or (inner and path[0] in graph.outputs)
+        if forks or columns > MOST_TAIL_COLUMNS:
             break
         path.insert(0, node.operands[0])
         here, so_far = graph.nodes[path[0]].entries, graph.nodes[path[-best]].entries
@@ -151,10 +142,8 @@ def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
     targets = run.design.targets
     sizes, like = [math.prod(run.rows(n).block) for n in targets], run.linear[targets[0]].mean
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
-    waiting = {
-        n: run.rows(n).tile(seed[:, None]).expand(sum(sizes), *run.linear[n].mean.shape)
-        for n, seed in zip(targets, seeds, strict=True)
-    }
+    tiled = {n: run.rows(n).tile(seed[:, None]) for n, seed in zip(targets, seeds, strict=True)}
+    waiting = {n: seed.expand(sum(sizes), *run.linear[n].mean.shape) for n, seed in tiled.items()}
     for n, linear in reversed(run.linear.items()):
         if (cotangent := waiting.pop(n, None)) is None:
             continue

@@ -39,16 +39,14 @@ class Calibration(Stored, nn.Module):
         return result.scaled(std=self.scale).with_noise(self.noise_var, self.scores)
 
     def extra_repr(self) -> str:
+        named = self.named_buffers()
         return ", ".join(
-            f"{name}={x.tolist()}" if x.numel() <= 8 else f"{len(x)} {name}"
-            for name, x in self.named_buffers()
+            f"{name}={x.tolist()}" if x.numel() <= 8 else f"{len(x)} {name}" for name, x in named
         )
 
 
 def restored(state: Mapping[str, Tensor], prefix: str, device: torch.device | None) -> Calibration | None:
     """The calibration that a `state_dict` holds, if it holds one."""
     start = prefix + PREFIX
-    fitted = {
-        key.removeprefix(start): x.to(device, copy=True) for key, x in state.items() if key.startswith(start)
-    }
+    fitted = {key[len(start) :]: x.to(device, copy=True) for key, x in state.items() if key.startswith(start)}
     return Calibration(fitted) if fitted else None

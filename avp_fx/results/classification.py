@@ -87,9 +87,8 @@ def probability_interval(mean: Tensor, var: Tensor, level: float) -> tuple[Tenso
         reached = sum(density(angle * node) for node in nodes) * angle / len(nodes)
         angle = (angle - (reached - var) / density(angle).clamp_min(1e-300)).clamp(0, 1.55)
     share, reach = angle.sin(), NormalDist().inv_cdf(0.5 + level / 2)
-    low, high = (
-        torch.special.ndtr((centre + side * reach * share.sqrt()) / (1 - share).sqrt()) for side in (-1, 1)
-    )
+    width = reach * share.sqrt()
+    low, high = (torch.special.ndtr(edge / (1 - share).sqrt()) for edge in (centre - width, centre + width))
     return low.to(var.dtype), high.to(var.dtype)
 
 

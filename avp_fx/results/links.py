@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core import gaussian
-from avp_fx.core.correlation import Correlation, from_gram
+from avp_fx.core.correlation import Correlation, Estimate, from_gram
 from avp_fx.core.private import hint
 from avp_fx.core.rows import Rows
 
@@ -44,18 +44,14 @@ def logit_points(
     return count, (mean + deviation for deviation in correlation.deviations(var, dim, count))
 
 
-def through_sigmoid(
-    kind: LinkKind, mean: Tensor, var: Tensor, correlation: Correlation
-) -> tuple[Tensor, Tensor, Correlation]:
-    value, slope, fresh = gaussian.integrated(
-        lambda x: FUNCTIONS[kind](x, None), mean, var, 32, one_signed=False
-    )
+def through_sigmoid(kind: LinkKind, mean: Tensor, var: Tensor, correlation: Correlation) -> Estimate:
+    value, slope, fresh = gaussian.integrated(lambda x: FUNCTIONS[kind](x, None), mean, var, 32, False)
     return value, slope.square() * var + fresh, correlation.times(slope)
 
 
 def through_softmax(
     kind: LinkKind, dim: int, mean: Tensor, var: Tensor, correlation: Correlation
-) -> tuple[Tensor, Tensor, Correlation]:
+) -> Estimate:
     function = FUNCTIONS[kind]
     independent = tuple(axis for axis in correlation.independent if axis != dim)
     dense = len(independent) == mean.ndim - 1 and mean.shape[dim] <= _MOST_CLASSES_FOR_GRAM
@@ -78,7 +74,6 @@ def through_softmax(
         kept = from_gram(gram - along[..., None] * along[..., None, :], rows)
     else:
         untracked = tuple(axis for axis in range(mean.ndim) if axis != dim and axis not in independent)
-        kept = Correlation(
-            torch.stack(columns) - shift, kind="sketch", independent=independent, untracked=untracked
-        )
+        sketch = torch.stack(columns) - shift
+        kept = Correlation(sketch, kind="sketch", independent=independent, untracked=untracked)
     return centre + shift, (power - shift.square()).clamp_min(0), kept

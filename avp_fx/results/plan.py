@@ -56,12 +56,7 @@ class Plan(Printable, Stored):
     estimators: tuple[EstimatorPlan, ...] = ()
 
     def blocks(self) -> Sequence[str | Table]:
-        estimators = [
-            (e.name, "unused", "", e.reason)
-            if e.cost is None
-            else (e.name, f"{e.cost:.1f}", _verdict(e.exact), e.reason)
-            for e in self.estimators
-        ]
+        estimators = [(e.name, *_outcome(e), e.reason) for e in self.estimators]
         sites = _folded(self.sites, [site.name for site in self.sites], _site_row, _MOST_SITE_ROWS)
         nodes = _folded(self.nodes, [node.module for node in self.nodes], _node_row, _MOST_NODE_ROWS)
         return [
@@ -75,6 +70,10 @@ class Plan(Printable, Stored):
 
 def _verdict(exact: bool | None) -> str:
     return "exact" if exact else "approximate"
+
+
+def _outcome(estimator: EstimatorPlan) -> tuple[str, str]:
+    return ("unused", "") if estimator.cost is None else (f"{estimator.cost:.1f}", _verdict(estimator.exact))
 
 
 def _site_row(name: str, sites: Sequence[NoiseSite]) -> tuple[Any, ...]:

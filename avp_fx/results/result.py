@@ -142,9 +142,8 @@ class Moments(Leaf):
             var = (log_var.mean + log_var.var / 2).exp()
         elif log_var is not None:
             var = log_var.exp() if isinstance(log_var, Tensor) else math.exp(log_var)
-        return self.with_noise(
-            as_variance("The aleatoric variance", var.mean if isinstance(var, Moments) else var, self.mean)
-        )
+        added = var.mean if isinstance(var, Moments) else var
+        return self.with_noise(as_variance("The aleatoric variance", added, self.mean))
 
     def scaled(self, mean: Tensor | float = 1.0, std: Tensor | float = 1.0) -> "Moments":
         """With the mean and the epistemic deviation (of the logits, if any) times positive factors."""
@@ -152,16 +151,16 @@ class Moments(Leaf):
             return self._logits().scaled(mean, std).linked(self._link.kind, self._link.dim)
         gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
         correlation = self._correlation and self._correlation.times(gain)
-        return Moments.trusted(
-            self.mean * mean, self._epistemic * gain.square(), correlation, None, self._aleatoric
-        )
+        var = self._epistemic * gain.square()
+        return Moments.trusted(self.mean * mean, var, correlation, None, self._aleatoric)
 
     def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
         """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
         logits = widened(self.mean), self._epistemic, self._structure
-        mean, var, correlation = (
+        found = (
             links.through_sigmoid(kind, *logits) if dim is None else links.through_softmax(kind, dim, *logits)
         )
+        mean, var, correlation = found
         return Moments.trusted(mean.to(self.mean.dtype), var, correlation, Link(kind, dim, self))
 
     def marked(self, link: Link) -> "Moments":
@@ -196,9 +195,8 @@ class Moments(Leaf):
 
     def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
         """`with_aleatoric` unchecked. `scores`, sorted |label − mean| / std, make intervals conformal."""
-        return Moments.trusted(
-            self.mean, self._epistemic, self._correlation, None, widened(var).expand(self.shape), scores
-        )
+        noise = widened(var).expand(self.shape)
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, noise, scores)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
@@ -210,9 +208,8 @@ class Moments(Leaf):
         """(n, *shape) draws from the Gaussian, with its correlations. Probabilities are drawn as logits."""
         if self._link is not None and self._link.logits is not None:
             dim = self._link.dim
-            return links.FUNCTIONS[self._link.kind](
-                self._link.logits.sample(n), None if dim is None else dim + 1
-            )
+            logits = self._link.logits.sample(n)
+            return links.FUNCTIONS[self._link.kind](logits, None if dim is None else dim + 1)
         draws = self.mean + self._structure.draws(self._epistemic, n)
         if self._link is not None:
             return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
@@ -224,9 +221,8 @@ class Moments(Leaf):
         if dim is None:
             return distributions.Normal(widened(self.mean), self.std.clamp_min(tiny))
         jitter = (self.var.movedim(dim, -1) * 1e-5 + tiny).diag_embed()
-        return distributions.MultivariateNormal(
-            widened(self.mean).movedim(dim, -1), self.covariance(dim) + jitter
-        )
+        mean = widened(self.mean).movedim(dim, -1)
+        return distributions.MultivariateNormal(mean, self.covariance(dim) + jitter)
 
     def probs(self, dim: int | None = -1) -> Tensor:
         """Mean class probabilities along `dim`. With `dim=None`, each entry is a binary label of its own."""
@@ -295,10 +291,8 @@ class Moments(Leaf):
         shown = itertools.islice(itertools.product(*map(range, self.shape)), 12)
         rows = [(list(at), f"{self.mean[at]:.4g}", f"{self.var[at].sqrt():.4g}") for at in shown]
         more = [("…", "", "")] * (self.mean.numel() > len(rows))
-        return (
-            f"<p>Moments of shape {list(self.shape)}</p>"
-            + Table(("index", "mean", "std"), rows + more).html()
-        )
+        table = Table(("index", "mean", "std"), rows + more)
+        return f"<p>Moments of shape {list(self.shape)}</p>{table.html()}"
 
     def __getstate__(self) -> dict[str, Any]:
         plain = {"correlation": self._correlation, "link": self._link}
@@ -315,22 +309,14 @@ class Moments(Leaf):
 
     def __getitem__(self, index: Any) -> "Moments":
         mean, var = self.mean[index], self._epistemic[index]
-        plain = all(
-            isinstance(i, int | slice | None) or i is ...
-            for i in (index if isinstance(index, tuple) else [index])
+        indices = index if isinstance(index, tuple) else [index]
+        plain = self._correlation is None and all(
+            isinstance(i, int | slice | None) or i is ... for i in indices
         )
-        correlation = (
-            None if plain and self._correlation is None else self._structure.indexed(index, self._epistemic)
-        )
+        correlation = None if plain else self._structure.indexed(index, self._epistemic)
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
-        return Moments.trusted(
-            mean,
-            var,
-            correlation,
-            self._link and self._indexed_link(self._link, index),
-            aleatoric,
-            self._scores,
-        )
+        link = self._link and self._indexed_link(self._link, index)
+        return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores)
 
     def _indexed_link(self, link: Link, index: Any) -> Link:
         dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
@@ -356,10 +342,7 @@ class Moments(Leaf):
         fields = {"mean": self.mean, "std": self.std}
         if self._aleatoric is not None:
             fields |= {"epistemic_var": self._epistemic, "aleatoric_var": self._aleatoric}
-        lines = (
-            f"  {name}={value.detach()!r},".replace("\n", "\n" + " " * (len(name) + 3))
-            for name, value in fields.items()
-        )
+        lines = (f"  {k}={x.detach()!r},".replace("\n", "\n" + " " * (len(k) + 3)) for k, x in fields.items())
         return "\n".join(["Moments(", *lines, ")"])
 
 
@@ -369,24 +352,16 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     if link is not None and link.logits is not None:
         link = replace(link, logits=concatenated([part._logits() for part in parts]))
     independent = all(part.is_independent for part in parts)
-    correlation = (
-        None
-        if independent
-        else joined([part._structure for part in parts], [part._epistemic for part in parts])
-    )
-    mean, var = torch.cat([part.mean for part in parts]), torch.cat([part._epistemic for part in parts])
+    variances = [part._epistemic for part in parts]
+    correlation = None if independent else joined([part._structure for part in parts], variances)
+    mean, var = torch.cat([part.mean for part in parts]), torch.cat(variances)
     aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
     return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
 
 
 def _parts(x: Moments) -> dict[str, Any]:
-    parts = {
-        "mean": x.mean,
-        "var": x._epistemic,
-        "correlation": x._correlation,
-        "aleatoric_var": x._aleatoric,
-    }
-    return parts | {"logits": x._link and x._link.logits, "scores": x._scores}
+    parts = {"mean": x.mean, "var": x._epistemic, "correlation": x._correlation}
+    return parts | {"aleatoric_var": x._aleatoric, "logits": x._link and x._link.logits, "scores": x._scores}
 
 
 def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
@@ -397,9 +372,8 @@ def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
 def _unflatten(children: Any, context: Any) -> Moments:
     part: Any = dict(zip(context[0], children, strict=True)).get
     link = None if context[1] is None else Link(*context[1], logits=part("logits"))  # type: ignore[misc]
-    return Moments.trusted(
-        *map(part, ("mean", "var", "correlation")), link, part("aleatoric_var"), part("scores")
-    )
+    mean, var, correlation = map(part, ("mean", "var", "correlation"))
+    return Moments.trusted(mean, var, correlation, link, part("aleatoric_var"), part("scores"))
 
 
 register_container(Moments, _flatten, _unflatten)

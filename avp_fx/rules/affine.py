@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,10 +36,8 @@ def weighted_sum(*terms: tuple[Any, Any]) -> Step:
 
     def weighted(power: int) -> Map:
         def apply(*values: Tensor) -> Tensor:
-            parts = [
-                scaled(fit(t), w if power == 1 else w * w)
-                for (w, _, fit), t in zip(varying, values, strict=True)
-            ]
+            terms = zip(varying, values, strict=True)
+            parts = [scaled(fit(t), w if power == 1 else w * w) for (w, _, fit), t in terms]
             return sum(parts[1:], parts[0])
 
         return apply
@@ -64,10 +63,9 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
     def chosen(keeps_fixed: bool) -> Map:
         def apply(*values: Tensor) -> Tensor:
             queue = iter(values)
-            sides = [
-                broadcaster(x, shape)(next(queue)) if isinstance(x, Random) else x if keeps_fixed else 0.0
-                for x in (a, b)
-            ]
+            fixed = (a, b) if keeps_fixed else (0.0, 0.0)
+            pairs = zip((a, b), fixed, strict=True)
+            sides = [broadcaster(x, shape)(next(queue)) if isinstance(x, Random) else y for x, y in pairs]
             return torch.where(condition, sides[0], sides[1])
 
         return apply
@@ -86,12 +84,10 @@ def reduced_axes(x: Random | Tensor, dims: int | Sequence[int] | None) -> list[i
     return sorted(dim % x.ndim - x.ndim for dim in chosen) if x.ndim else []
 
 
-def _sum(
-    x: Random, dims: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None, average: bool
-) -> Step:
+def _sum(average: bool, x: Random, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Step:
     if dtype is not None and not dtype.is_floating_point:
         raise Refusal(f"a random value is cast to {dtype}, which has no derivative")
-    axes = reduced_axes(x, dims)
+    axes = reduced_axes(x, dim)
     wide = dtype and torch.promote_types(dtype, torch.float32)
 
     def push(t: Tensor) -> Tensor:
@@ -103,12 +99,8 @@ def _sum(
     return linear([x], [aligned(x, axes) if keepdim else without(x, axes, axes)], push, spread)
 
 
-rule(aten.sum.default, aten.sum.dim_IntList)(
-    lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, False)
-)
-rule(aten.mean.default, aten.mean.dim)(
-    lambda x, dim=None, keepdim=False, dtype=None: _sum(x, dim, keepdim, dtype, True)
-)
+rule(aten.sum.default, aten.sum.dim_IntList)(partial(_sum, False))
+rule(aten.mean.default, aten.mean.dim)(partial(_sum, True))
 
 
 @rule(aten.cumsum.default)
@@ -120,9 +112,7 @@ def _cumsum(x: Random, dim: int, dtype: torch.dtype | None = None) -> Step:
 
 
 @decomposition(aten.var_mean.correction)
-def _var_mean(
-    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     axes = reduced_axes(x, dim)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     return (x - x.mean(axes, keepdim=True)).pow(2).sum(axes, keepdim) / freedom, x.mean(axes, keepdim)

@@ -40,8 +40,5 @@ def attention(
 
 def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
     *front, groups, length, width = x.shape
-    return (
-        x.unsqueeze(-3)
-        .expand(*front, groups, heads // groups, length, width)
-        .reshape(*front, heads, length, width)
-    )
+    repeated = x.unsqueeze(-3).expand(*front, groups, heads // groups, length, width)
+    return repeated.reshape(*front, heads, length, width)

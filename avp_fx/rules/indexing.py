@@ -56,9 +56,8 @@ def _index(x: Random, indices: Sequence[Tensor | None]) -> Step:
 def _gather(x: Random, dim: int, index: Tensor, sparse_grad: bool = False) -> Step:
     require_fixed(index=index)
     axis = x.axis(dim)
-    return moves(
-        x, aligned(x, [axis], summed=()), lambda t: t.gather(axis, index.expand(*lead(t, x), *index.shape))
-    )
+    reads = aligned(x, [axis], summed=())
+    return moves(x, reads, lambda t: t.gather(axis, index.expand(*lead(t, x), *index.shape)))
 
 
 def _scatters(base: Any, dim: int, source: Any, scatter: Any, adds: bool) -> Step:
@@ -109,9 +108,7 @@ def _index_add(base: Any, dim: int, index: Tensor, source: Any, alpha: float = 1
 
 
 @decomposition(aten.index_put.default)
-def _index_put(
-    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
-) -> Any:
+def _index_put(base: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     masks = [index for index in indices if index is not None and index.dtype == torch.bool]
     if masks and len(indices) == 1 and values.numel() == 1:
         mask = masks[0].reshape(*masks[0].shape, *[1] * (base.ndim - masks[0].ndim))
@@ -122,11 +119,10 @@ def _index_put(
     used = [dim for dim in range(base.ndim) if dim not in kept]
     flat = base.new_zeros((), dtype=torch.long)
     for dim in used:
-        flat = flat * base.shape[dim] + indices[dim] % base.shape[dim]  # type: ignore[operator]
+        flat = flat * base.shape[dim] + indices[dim] % base.shape[dim]
     sizes = [base.shape[dim] for dim in kept]
-    source = values.expand(*sizes[:place], *flat.shape, *sizes[place:]).reshape(
-        *sizes[:place], -1, *sizes[place:]
-    )
+    before, after = sizes[:place], sizes[place:]
+    source = values.expand(*before, *flat.shape, *after).reshape(*before, -1, *after)
     order = [*kept[:place], *used, *kept[place:]]
     moved = base.permute(order)
     into = moved.flatten(place, place + len(used) - 1)

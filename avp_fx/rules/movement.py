@@ -1,7 +1,9 @@
 """Operators that only rearrange entries: means, deviations and variances all move the same way."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -30,19 +32,17 @@ def moves(x: Random, reads: Reads, move: Map, mean: Map | None = None) -> Step:
     return linear([x], [reads], move, move, mean)
 
 
-def merges(arguments: Sequence[Any], reads: Sequence[Reads], merge: Callable[..., Tensor]) -> Step:
+def merges(tensors: Sequence[Any], reads: Sequence[Reads], merge: Map) -> Step:
     """Several tensors moved into one. The fixed ones have no deviation."""
-    operands = randoms(*arguments)
+    operands = randoms(*tensors)
 
     def merged(fixed: Map) -> Map:
         def apply(*values: Tensor) -> Tensor:
             front, queue = lead(values[0], operands[0]), iter(values)
-            return merge(
-                *(
-                    next(queue) if isinstance(x, Random) else fixed(x).expand(*front, *x.shape)
-                    for x in arguments
-                )
+            parts = (
+                next(queue) if isinstance(x, Random) else fixed(x).expand(*front, *x.shape) for x in tensors
             )
+            return merge(*parts)
 
         return apply
 
@@ -196,9 +196,7 @@ def _pad(x: Random, pad: Sequence[int], mode: str = "constant", value: float | N
 
 
 for _mode, _name in (("reflect", "reflection"), ("replicate", "replication")):
-    rule(*(getattr(aten, f"{_name}_pad{n}d") for n in (1, 2, 3)))(
-        lambda x, pad, mode=_mode: _pad(x, pad, mode)
-    )
+    rule(*(getattr(aten, f"{_name}_pad{n}d") for n in (1, 2, 3)))(partial(_pad, mode=_mode))
 
 
 @rule(aten.cat.default)
@@ -210,18 +208,14 @@ def _cat(tensors: Sequence[Random | Tensor], dim: int = 0) -> Step:
 
 
 @rule(aten.slice_scatter)
-def _slice_scatter(
-    base: Any, part: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Step:
+def _slice_scatter(base: Any, part: Any, dim: int = 0, *window: Any) -> Step:
     axis = randoms(base, part)[0].axis(dim)
     reads = [aligned(x) for x in randoms(base)] + [aligned(x, renumbered=[axis]) for x in randoms(part)]
-    return merges([base, part], reads, lambda a, b: aten.slice_scatter(a, b, axis, start, end, step))
+    return merges([base, part], reads, lambda a, b: aten.slice_scatter(a, b, axis, *window))
 
 
 @decomposition(aten.slice_scatter)
-def _overwrite(
-    base: Tensor, part: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Any:
+def _overwrite(base: Tensor, part: Tensor, dim: int = 0, *_: Any) -> Any:
     return part.clone() if part.shape[dim] == base.shape[dim] else NotImplemented
 
 
@@ -238,9 +232,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @decomposition(aten.split_with_sizes.default)
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    return [
-        aten.slice.Tensor(x, dim, sum(sizes[:part]), sum(sizes[: part + 1])) for part in range(len(sizes))
-    ]
+    return [aten.slice.Tensor(x, dim, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
@@ -256,9 +248,8 @@ decomposition(aten.copy.default)(lambda old, new, non_blocking=False: new.to(old
 @decomposition(aten.pixel_shuffle)
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *front, channels, height, width = x.shape
-    cells = x.reshape(*front, channels // factor**2, factor, factor, height, width).movedim(
-        (-4, -3), (-3, -1)
-    )
+    cells = x.reshape(*front, channels // factor**2, factor, factor, height, width)
+    cells = cells.movedim((-4, -3), (-3, -1))
     return cells.reshape(*front, channels // factor**2, height * factor, width * factor)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.numerics import widened
+from avp_fx.core.private import overloads
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.registry import rule
 from avp_fx.rules.step import Random, Step, aligned, randoms, require_fixed
@@ -40,9 +41,7 @@ def uniform(like: Tensor) -> Tensor:
 for _op in (drop, gaussian, uniform):
     _op.register_fake(lambda like, *_: like.new_empty(like.shape))
 
-DROP, GAUSSIAN, UNIFORM = (
-    getattr(torch.ops.avp_fx, name).default for name in ("drop", "gaussian", "uniform")
-)
+DROP, GAUSSIAN, UNIFORM = (overloads(op)[0] for op in (drop, gaussian, uniform))
 NOISE = (DROP, GAUSSIAN, UNIFORM)
 
 

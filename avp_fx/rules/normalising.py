@@ -88,21 +88,16 @@ def _group_norm(
     x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    return _affine(
-        normalise(grouped, list(range(1 - x.ndim, 0)), eps, True).reshape(x.shape), weight, bias, x.ndim - 2
-    )
+    normalised = normalise(grouped, list(range(1 - x.ndim, 0)), eps, True)
+    return _affine(normalised.reshape(x.shape), weight, bias, x.ndim - 2)
 
 
-def batch_norm_as_affine(
-    weight: Any, bias: Any, mean: Tensor, var: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
+def batch_norm_as_affine(weight: Any, bias: Any, mean: Tensor, var: Tensor, eps: float) -> tuple[Any, Any]:
     scale = _affine((var + eps).rsqrt(), weight, None)
     return scale, _affine(-mean * scale, None, bias)
 
 
-def _by_statistics(
-    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes: list[int] | None, eps: float
-) -> Tensor:
+def _by_statistics(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes: Any, eps: float) -> Tensor:
     """Normalises over `axes`, or with None by the running statistics."""
     if axes is None:
         scale, shift = batch_norm_as_affine(weight, bias, mean, var, eps)
@@ -125,21 +120,14 @@ def _batch_norm(
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
-def _batch_norm_in_eval(
-    x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, _: float, eps: float
-) -> Any:
+def _batch_norm_in_eval(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, _: float, eps: float) -> Any:
     return _by_statistics(x, weight, bias, mean, var, None, eps), mean, var
 
 
 @decomposition(aten._native_batch_norm_legit.no_stats)
-def _batch_norm_without_statistics(
-    x: Tensor, weight: Any, bias: Any, _: bool, momentum: float, eps: float
-) -> Any:
-    return (
-        _batch_norm(x, weight, bias, None, None, True, momentum, eps, False),
-        x.new_empty(0),
-        x.new_empty(0),
-    )
+def _batch_norm_by_batch(x: Tensor, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
+    normalised = _batch_norm(x, weight, bias, None, None, True, momentum, eps, False)
+    return normalised, x.new_empty(0), x.new_empty(0)
 
 
 @dataclass(frozen=True)
@@ -191,9 +179,8 @@ def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
         moments = _softmax_moments(x, axis)
         push, spread = _centring(moments.slope / (moments.slope.sum(axis, keepdim=True) + TINY), axis)
         slope = moments.slope
-        return Linearization(
-            moments.mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), moments.fresh
-        )
+        mean, fresh = moments.mean, moments.fresh
+        return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 
@@ -233,11 +220,7 @@ def _logsumexp(x: Random, dim: Sequence[int], keepdim: bool) -> Step:
 
     def linearize() -> Linearization:
         mean, weights, fresh = _logsumexp_moments(x, axis)
-        return Linearization(
-            mean,
-            lambda d: (weights * d).sum(axis, True),
-            lambda v: (weights.square() * v).sum(axis, True),
-            fresh,
-        )
+        push, spread = (lambda d: (weights * d).sum(axis, True)), lambda v: (weights**2 * v).sum(axis, True)
+        return Linearization(mean, push, spread, fresh)
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)

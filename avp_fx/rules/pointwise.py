@@ -13,6 +13,7 @@ from torch import Tensor
 from avp_fx.core import gaussian
 from avp_fx.core.errors import OptionError
 from avp_fx.core.gaussian import Matched
+from avp_fx.core.layout import Map
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, broadcaster
 from avp_fx.rules.registry import Rule, rule
@@ -38,14 +39,12 @@ def matched(x: Random, match: Matcher, *others: Any) -> Step:
     return Step("nonlinear", [aligned(x)], linearize)
 
 
-def by_quadrature(
-    function: Callable[[Tensor], Tensor], smooth: bool = True, one_signed: bool = False
-) -> Matcher:
+def by_quadrature(function: Map, smooth: bool = True, one_signed: bool = False) -> Matcher:
     points = SMOOTH_POINTS if smooth else ROUGH_POINTS
     return lambda mean, var: gaussian.integrated(function, mean, var, points, one_signed)
 
 
-def from_function(function: Callable[..., Tensor], smooth: bool = True, one_signed: bool = False) -> Rule:
+def from_function(function: Map, smooth: bool = True, one_signed: bool = False) -> Rule:
     """The rule of an operator that torch computes as `function(x, *its other arguments)`."""
 
     def step(x: Random, *args: Any, **kwargs: Any) -> Step:
@@ -88,9 +87,7 @@ def _pieces(expression: sympy.Expr) -> tuple[list[float], list[sympy.Expr]]:
     """The points where the expression changes form, and its form between them."""
     folded = sympy.piecewise_fold(expression.rewrite(sympy.Piecewise))
     relations = folded.atoms(sympy.core.relational.Relational)
-    knots = sorted(
-        {float(at) for relation in relations for at in sympy.solve(relation.lhs - relation.rhs, X)}
-    )
+    knots = sorted({float(at) for r in relations for at in sympy.solve(r.lhs - r.rhs, X)})
     edges = [knots[0] - 2, *knots, knots[-1] + 2] if knots else [-1, 1]
     inside = [(low + high) / 2 for low, high in pairwise(edges)]
     return knots, [folded.xreplace({r: r.subs(X, point) for r in relations}) for point in inside]
@@ -105,33 +102,28 @@ def _evaluated(x: Tensor, knots: list[float], branches: list[Any]) -> Tensor:
     return result
 
 
-def curve(
-    function: Callable[..., Tensor], x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool
-) -> Tensor:
+def curve(function: Map, x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool) -> Tensor:
     """Several pointwise operators on one random tensor, as one function."""
     return function(x, *fixed)
 
 
-def line(function: Callable[..., Tensor], x: Tensor, *fixed: Tensor) -> Tensor:
+def line(function: Map, x: Tensor, *fixed: Tensor) -> Tensor:
     """The same, where the function is affine."""
     return function(x, *fixed)
 
 
 @rule(curve, pointwise=True)
-def _curve(
-    function: Callable[..., Tensor], x: Random, *fixed: Tensor, smooth: bool, one_signed: bool
-) -> Step:
+def _curve(function: Map, x: Random, *fixed: Tensor, smooth: bool, one_signed: bool) -> Step:
     return from_function(function, smooth, one_signed)(x, *fixed)
 
 
 @rule(line, pointwise=True)
-def _line(function: Callable[..., Tensor], x: Random, *fixed: Tensor) -> Step:
+def _line(function: Map, x: Random, *fixed: Tensor) -> Step:
     fit = broadcaster(x, broadcast_shape(x, *fixed))
 
     def linearize() -> Linearization:
         slope = gaussian.derivative(lambda t: function(t, *fixed), fit(x.mean))
-        return Linearization(
-            function(fit(x.mean), *fixed), lambda d: slope * fit(d), lambda v: slope.square() * fit(v)
-        )
+        mean = function(fit(x.mean), *fixed)
+        return Linearization(mean, lambda d: slope * fit(d), lambda v: slope.square() * fit(v))
 
     return Step("linear", [aligned(x)], linearize)

@@ -18,14 +18,12 @@ from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.resampling import per_axis
-from avp_fx.rules.step import Random, Reads, Step, aligned, lifted, linear, require_fixed
+from avp_fx.rules.step import Random, Reads, Step, aligned, lifted, linear, require_fixed, with_defaults
 
 aten = torch.ops.aten
 
 
-def two_slopes(
-    a: Random, b: Random, slopes: tuple[Tensor, Tensor], covariance: Tensor | None
-) -> tuple[Map, Map]:
+def two_slopes(a: Random, b: Random, slopes: Sequence[Tensor], covariance: Tensor | None) -> tuple[Map, Map]:
     """`push` and `spread` for slope·δa + slope·δb, entry by entry, where a and b may be correlated."""
 
     def spread(var_a: Tensor, var_b: Tensor) -> Tensor:
@@ -61,13 +59,8 @@ def _mul(first: Any, second: Any) -> Step:
         slopes = two_slopes(a, b, (b.mean, a.mean), covariance)
         return on_lifted(Linearization(mean, *slopes, fresh), [first, second], ndim)
 
-    return Step(
-        "nonlinear",
-        [aligned(first), aligned(second)],
-        linearize,
-        adds_operands=first.first_order,
-        bilinear=True,
-    )
+    reads = [aligned(first), aligned(second)]
+    return Step("nonlinear", reads, linearize, adds_operands=first.first_order, bilinear=True)
 
 
 @decomposition(aten.div.Tensor, aten.div.Scalar)
@@ -130,10 +123,8 @@ def _with_bias(step: Step, bias: Tensor | None, trailing: int = 0) -> Step:
     return replace(step, linearize=linearize)
 
 
-def _with_matrix(step: Step, weight: Tensor) -> Step:
-    return replace(
-        step, linearize=lambda: replace(step.linearize(), matrix=weight.flatten(1)), has_matrix=True
-    )
+def _with_matrix(step: Step, w: Tensor) -> Step:
+    return replace(step, linearize=lambda: replace(step.linearize(), matrix=w.flatten(1)), has_matrix=True)
 
 
 @rule(aten.linear.default)
@@ -159,25 +150,14 @@ def _linear_on_vector(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 @rule(aten.convolution.default)
-def _convolution(
-    x: Any,
-    weight: Any,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Step:
+def _convolution(x: Any, weight: Any, bias: Tensor | None, *settings: Any) -> Step:
+    stride, padding, _, transposed, _, groups = settings
     require_fixed(bias=bias)
     space = weight.ndim - 2
     positions = tuple(range(-space, 0))
 
     def convolve(a: Tensor, w: Tensor, copies: int = 1) -> Tensor:
-        return aten.convolution(
-            a, w, None, stride, padding, dilation, transposed, output_padding, groups * copies
-        )
+        return aten.convolution(a, w, None, *settings[:-1], groups * copies)
 
     def product(a: Tensor, w: Tensor) -> Tensor:
         if w.ndim == weight.ndim:
@@ -194,20 +174,15 @@ def _convolution(
     per_channel = groups > 1 and groups == x.shape[1] and weight.shape[:2] == (groups, 1)
     mixed = [*([] if per_channel else [-space - 1]), *(() if pointwise else positions)]
     strided = positions if any(step != 1 for step in stride) else ()
-    over_weight = Reads(
-        summed=frozenset(axis for axis in range(-weight.ndim, 0) if axis != transposed - weight.ndim)
-    )
-    step = _bilinear(
-        x, weight, product, (aligned(x, mixed, renumbered=strided), over_weight), positions=positions
-    )
+    over_weight = Reads(summed=frozenset(range(-weight.ndim, 0)) - {transposed - weight.ndim})
+    reads = aligned(x, mixed, renumbered=strided), over_weight
+    step = _bilinear(x, weight, product, reads, positions=positions)
     if pointwise and not strided and groups == 1 and not isinstance(weight, Random):
         step = _with_matrix(step, weight)
     return _with_bias(step, bias, space)
 
 
-def _general(
-    x: Tensor, weight: Tensor, bias: Any, sizes: Sequence[Any], transposed: bool, groups: int
-) -> Tensor:
+def _general(x: Tensor, weight: Tensor, bias: Any, sizes: Any, transposed: bool, groups: int) -> Tensor:
     if x.ndim < weight.ndim:
         return _general(x[None], weight, bias, sizes, transposed, groups)[0]
     stride, padding, dilation, extra = (per_axis(size, weight.ndim - 2) for size in sizes)
@@ -215,36 +190,19 @@ def _general(
 
 
 @decomposition(aten.conv1d, aten.conv2d, aten.conv3d)
-def _conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
+def _conv(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    bias, stride, padding, dilation, groups = with_defaults(settings, None, 1, 0, 1, 1)
     if padding == "same":
-        reach = [
-            d * (k - 1) for d, k in zip(per_axis(dilation, weight.ndim - 2), weight.shape[2:], strict=True)
-        ]
+        gaps = per_axis(dilation, weight.ndim - 2)
+        reach = [d * (k - 1) for d, k in zip(gaps, weight.shape[2:], strict=True)]
         if any(total % 2 for total in reach):
             x = F.pad(x, [side for total in reversed(reach) for side in (0, total % 2)])
         padding = [total // 2 for total in reach]
-    return _general(
-        x, weight, bias, (stride, 0 if padding == "valid" else padding, dilation, 0), False, groups
-    )
+    padding = 0 if padding == "valid" else padding
+    return _general(x, weight, bias, (stride, padding, dilation, 0), False, groups)
 
 
 @decomposition(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
-def _conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Tensor:
+def _conv_transpose(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    bias, stride, padding, output_padding, groups, dilation = with_defaults(settings, None, 1, 0, 0, 1, 1)
     return _general(x, weight, bias, (stride, padding, dilation, output_padding), True, groups)

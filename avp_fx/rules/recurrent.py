@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.rules.registry import decomposition
+from avp_fx.rules.step import with_defaults
 
 aten = torch.ops.aten
 State = tuple[Tensor, ...]
@@ -41,19 +42,9 @@ _CELLS: dict[str, Cell] = {
 RECURRENT = {getattr(aten, name).input: cell for name, cell in _CELLS.items()}
 
 
-def by_layer(
-    op: Any,
-    x: Tensor,
-    start: Any,
-    params: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
+def by_layer(op: Any, x: Tensor, start: Any, params: Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:
     """A stack as single layers with explicit dropout, so that a layer before the first noise stays fused."""
+    has_biases, layers, dropout, train, bidirectional, batch_first = settings
     width, count, finals = 1 + bidirectional, len(params) // layers, []
     for layer in range(layers):
         own = slice(layer * width, (layer + 1) * width)
@@ -65,18 +56,8 @@ def by_layer(
     return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 
-def _unrolled(
-    cell: Cell,
-    x: Tensor,
-    start: Any,
-    params: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
+def _unrolled(cell: Cell, x: Tensor, start: Any, params: Sequence[Tensor], *settings: Any) -> State:
+    has_biases, layers, _, _, bidirectional, batch_first = settings
     assert layers == 1, "by_layer runs first"
     time, count = int(batch_first), len(params) // (1 + bidirectional)
     sequences, finals = [], []
@@ -94,15 +75,8 @@ def _unrolled(
     return torch.cat(sequences, -1), *(torch.stack(parts) for parts in zip(*finals, strict=True))
 
 
-def _one_step(
-    cell: Cell,
-    x: Tensor,
-    start: Any,
-    w_input: Tensor,
-    w_hidden: Tensor,
-    b_input: Any = None,
-    b_hidden: Any = None,
-) -> Any:
+def _one_step(cell: Cell, x: Tensor, start: Any, w_input: Tensor, w_hidden: Tensor, *biases: Any) -> Any:
+    b_input, b_hidden = with_defaults(biases, None, None)
     state = (start,) if isinstance(start, Tensor) else tuple(start)
     state = cell(F.linear(x, w_input, b_input), F.linear(state[0], w_hidden, b_hidden), state)
     return state[0] if isinstance(start, Tensor) else state

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from avp_fx.core.layout import Map, batched
 from avp_fx.rules.registry import decomposition, rule
-from avp_fx.rules.step import Random, Step, aligned, linear, require_fixed
+from avp_fx.rules.step import Random, Step, aligned, linear, require_fixed, with_defaults
 
 aten = torch.ops.aten
 
@@ -30,27 +31,17 @@ def _over_space(
     return linear([x], [reads], batched(push, space + 1), batched(spread, space + 1), positions=axes)
 
 
-def _avg_pool(
-    op: Any,
-    space: int,
-    x: Random,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Step:
-    def pool(t: Tensor, divisor: int | None = divisor_override) -> Tensor:
+def _avg_pool(op: Any, space: int, x: Random, kernel: Sequence[int], *settings: Any) -> Step:
+    stride, padding, ceil_mode, count_include_pad, given = with_defaults(settings, (), 0, False, True, None)
+
+    def pool(t: Tensor, divisor: int | None = given) -> Tensor:
         return op(t, kernel, stride, per_axis(padding, space), ceil_mode, count_include_pad, divisor)
 
     def spread(v: Tensor) -> Tensor:
         ones = v.new_ones(1, 1, *v.shape[-space:])
         return pool(v) * (pool(ones) / pool(ones, 1))
 
-    overlaps = any(
-        s < k for s, k in zip(per_axis(stride or kernel, space), per_axis(kernel, space), strict=True)
-    )
+    overlaps = any(map(operator.lt, per_axis(stride or kernel, space), per_axis(kernel, space)))
     return _over_space(x, space, pool, spread, overlaps)
 
 
@@ -74,9 +65,7 @@ def _adaptive_as_plain(x: Tensor, size: Sequence[int]) -> Any:
     if all(wanted == 1 for wanted in size):
         return x.mean(list(range(-len(size), 0)), keepdim=True)
     given = x.shape[-len(size) :]
-    if all(isinstance(n, int) for n in (*given, *size)) and not any(
-        n % m for n, m in zip(given, size, strict=True)
-    ):
+    if all(isinstance(n, int) for n in (*given, *size)) and not any(map(operator.mod, given, size)):
         kernel = [n // m for n, m in zip(given, size, strict=True)]
         return x.clone() if math.prod(kernel) == 1 else (F.avg_pool2d, F.avg_pool3d)[len(size) - 2](x, kernel)
     return NotImplemented
@@ -108,30 +97,25 @@ def _squared_weights(resample: Map, periods: Sequence[int]) -> Map:
     return spread
 
 
-def _interpolate(
-    op: Any, space: int, taps: int, antialias: bool, x: Random, size: Any, *settings: Any
-) -> Step:
+def _interpolate(op: Any, space: int, taps: int, smooths: bool, x: Random, size: Any, *settings: Any) -> Step:
     def resample(t: Tensor) -> Tensor:
         return op(t, list(size), *settings)
 
     if taps == 1:
         return _over_space(x, space, resample, resample, sums=False)
     periods = [taps] * space
-    if antialias:
+    if smooths:
         ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], size, strict=True)]
-        periods = [
-            min(int(n), math.ceil(taps * max(1, r)) + 2)
-            for n, r in zip(x.shape[-space:], ratios, strict=True)
-        ]
+        pairs = zip(x.shape[-space:], ratios, strict=True)
+        periods = [min(int(n), math.ceil(taps * max(1, ratio)) + 2) for n, ratio in pairs]
     return _over_space(x, space, resample, _squared_weights(resample, periods))
 
 
 def _with_size(op: Any, space: int, x: Tensor, size: Any, *settings: Any) -> Tensor:
     """PyTorch's own step from scale factors to a size would fix the batch size."""
     *corners, scales = settings
-    size = size or [
-        n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)
-    ]
+    scaled = () if size else zip(x.shape[2:], scales, strict=True)
+    size = size or [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in scaled]
     return op(x, size, *corners, *(scales or [None] * space))
 
 
@@ -160,9 +144,8 @@ def _grid_sample(op: Any, x: Random, grid: Tensor, mode: int, padding: int, alig
         t = t if t.ndim > space + 2 else t.expand(grid.shape[0], *t.shape[1:])[None]
         front = t.shape[: -space - 2]
         images = t.flatten(0, len(front) - 1).transpose(0, 1).flatten(1, 2)
-        return (
-            op(images, grid, mode, padding, align_corners).unflatten(1, (*front, -1)).movedim(0, len(front))
-        )
+        sampled = op(images, grid, mode, padding, align_corners)
+        return sampled.unflatten(1, (*front, -1)).movedim(0, len(front))
 
     axes = tuple(range(-space, 0))
     spread = _squared_weights(resample, [4 if mode == 2 else 2] * space)

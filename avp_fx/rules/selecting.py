@@ -23,11 +23,15 @@ from avp_fx.rules.pointwise import matched
 from avp_fx.rules.product import on_lifted, two_slopes
 from avp_fx.rules.registry import decomposition, rule
 from avp_fx.rules.resampling import per_axis
-from avp_fx.rules.step import Random, Refusal, Step, aligned, lifted, randoms
+from avp_fx.rules.step import Random, Refusal, Step, aligned, lifted, randoms, with_defaults
 
 aten = torch.ops.aten
 
 MAX_POOLS: dict[Any, int] = {getattr(aten, f"max_pool{space}d").default: space for space in (1, 2, 3)}
+
+
+def _variance_of_difference(a: Random, b: Random, covariance: Tensor | None) -> Tensor:
+    return a.var + b.var if covariance is None else (a.var + b.var - 2 * covariance).clamp_min(0)
 
 
 @rule(aten.maximum.default)
@@ -46,9 +50,8 @@ def _maximum(first: Any, second: Any) -> Step:
     def linearize() -> Linearization:
         a, b = (x.moved(lifted(x, ndim)) for x in (first, second))
         covariance = a.covariance(b)
-        apart = a.var + b.var if covariance is None else (a.var + b.var - 2 * covariance).clamp_min(0)
         gap = torch.where(a.mean == b.mean, 0, a.mean - b.mean).nan_to_num(math.nan)
-        above, wins, fresh = gaussian.rectified(gap, apart)
+        above, wins, fresh = gaussian.rectified(gap, _variance_of_difference(a, b, covariance))
         mean = torch.maximum(a.mean, b.mean) + (above - gap.relu())
         slopes = two_slopes(a, b, (wins, 1 - wins), covariance)
         return on_lifted(Linearization(mean, *slopes, fresh), [first, second], ndim)
@@ -78,9 +81,7 @@ def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     for axis in axes:
         # Neighbours meet first: they are the most alike.
         while (size := int(x.shape[axis])) > 1:
-            pairs = torch.maximum(
-                *(aten.slice.Tensor(x, axis, start, size - size % 2, 2) for start in (0, 1))
-            )
+            pairs = torch.maximum(*(aten.slice.Tensor(x, axis, odd, size - size % 2, 2) for odd in (0, 1)))
             x = torch.cat([pairs, aten.slice.Tensor(x, axis, size - 1, size)], axis) if size % 2 else pairs
     return x.clone() if keepdim else x.squeeze(axes)
 
@@ -90,9 +91,13 @@ decomposition(aten.max.dim)(lambda x, dim, keepdim=False: (x.amax(dim, keepdim),
 decomposition(aten.min.dim)(lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)))
 
 
-def _windows(
-    space: int, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
-) -> list[Callable[[Tensor], list[Tensor]]]:
+def _window(space: int, kernel: Any, *settings: Any) -> list[Any]:
+    """A pool's kernel, stride, padding and dilation for each axis, and its `ceil_mode`."""
+    stride, padding, dilation, ceil_mode = with_defaults(settings, (), 0, 1, False)
+    return [*(per_axis(sizes, space) for sizes in (kernel, stride or kernel, padding, dilation)), ceil_mode]
+
+
+def _windows(space: int, kernel: Any, *window: Any) -> list[Callable[[Tensor], list[Tensor]]]:
     """For each pooled axis, a function that lists the slices that meet in a window."""
 
     def taps(axis: int, size: int, jump: int, pad: int, gap: int, x: Tensor) -> list[Tensor]:
@@ -102,14 +107,11 @@ def _windows(
             count -= 1
         if pad or ceil_mode:
             x = F.pad(x, [0, 0] * (-1 - axis) + [pad, pad + jump], value=torch.finfo(x.dtype).min / 4)
-        return [
-            aten.slice.Tensor(x, axis, tap * gap, tap * gap + (count - 1) * jump + 1, jump)
-            for tap in range(size)
-        ]
+        span = (count - 1) * jump + 1
+        return [aten.slice.Tensor(x, axis, tap * gap, tap * gap + span, jump) for tap in range(size)]
 
-    settings = zip(
-        *(per_axis(value, space) for value in (kernel, stride or kernel, padding, dilation)), strict=True
-    )
+    *sizes, ceil_mode = _window(space, kernel, *window)
+    settings = zip(*sizes, strict=True)
     return [partial(taps, axis, *setting) for axis, setting in enumerate(settings, -space)]
 
 
@@ -137,42 +139,22 @@ winners.register_fake(lambda x, pooled, *_: pooled.new_empty(pooled.shape, dtype
 WINNERS = torch.ops.avp_fx.winners.default
 
 
-def _with_indices(
-    pool: Any,
-    x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> Any:
-    kernel, stride, padding, dilation = (
-        per_axis(v, MAX_POOLS[pool]) for v in (kernel, stride or kernel, padding, dilation)
-    )
+def _with_indices(pool: Any, x: Tensor, *window: Any) -> Any:
+    kernel, stride, padding, dilation, ceil_mode = _window(MAX_POOLS[pool], *window)
     pooled = pool(x, kernel, stride, padding, dilation, ceil_mode)
-    return pooled, winners(
-        x, pooled, kernel, kernel == stride and not any(padding) and set(dilation) == {1} and not ceil_mode
-    )
+    tiles = kernel == stride and not any(padding) and set(dilation) == {1} and not ceil_mode
+    return pooled, winners(x, pooled, kernel, tiles)
 
 
 def _adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
     given = [int(length) for length in x.shape[-len(size) :]]
     if math.prod(size) > 1 and not any(n % m for n, m in zip(given, size, strict=True)):
-        return _with_indices(
-            list(MAX_POOLS)[len(size) - 1], x, [n // m for n, m in zip(given, size, strict=True)]
-        )
+        kernel = [n // m for n, m in zip(given, size, strict=True)]
+        return _with_indices(list(MAX_POOLS)[len(size) - 1], x, kernel)
     pooled = x
     for axis, (n, m) in enumerate(zip(given, size, strict=True), -len(size)):
-        parts = (
-            [aten.slice.Tensor(pooled, axis, i * n // m, -(-(i + 1) * n // m)) for i in range(m)]
-            if m > 1
-            else [pooled]
-        )
-        pooled = (
-            torch.cat([part.amax(axis, keepdim=True) for part in parts], axis)
-            if m > 1
-            else pooled.amax(axis, True)
-        )
+        parts = (aten.slice.Tensor(pooled, axis, i * n // m, -(-(i + 1) * n // m)) for i in range(m))
+        pooled = torch.cat([x.amax(axis, True) for x in parts], axis) if m > 1 else pooled.amax(axis, True)
     return pooled, winners(x, pooled, size, False)
 
 
@@ -182,9 +164,7 @@ for _pool, _space in MAX_POOLS.items():
     decomposition(getattr(aten, f"adaptive_max_pool{_space}d").default)(_adaptive_max_pool)
 
 
-def unpool_to_winner(
-    value: Tensor, x: Tensor, kernel: Sequence[int], size: Sequence[int], rectified: bool
-) -> Tensor:
+def unpool_to_winner(value: Tensor, x: Tensor, kernel: Sequence[int], size: Any, rectified: bool) -> Tensor:
     """Puts `value` where `x` has its maximum. `rectified`: the pool saw relu(x), so the first zero wins."""
 
     def awarded(prize: Tensor, entrants: list[Tensor]) -> list[Tensor]:
@@ -195,11 +175,8 @@ def unpool_to_winner(
 
     space, entrants = len(kernel), _entrants(x, len(kernel), kernel)
     shares = awarded(value, [entrants[0].relu() if rectified else entrants[0], *entrants[1:]])
-    cells = (
-        torch.stack(shares, -1)
-        .unflatten(-1, kernel)
-        .movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
-    )
+    cells = torch.stack(shares, -1).unflatten(-1, kernel)
+    cells = cells.movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
     filled = [n * k for n, k in zip(value.shape[-space:], kernel, strict=True)]
     margins = [side for n, m in zip(reversed(filled), reversed(size), strict=True) for side in (0, m - n)]
     return F.pad(cells.reshape(*value.shape[:-space], *filled), margins)
@@ -263,12 +240,8 @@ def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
         )
 
     operands = randoms(dropped, x)
-    return Step(
-        "nonlinear",
-        [without(t, [axis], [axis]) for t in operands],
-        linearize,
-        note="maximum of dropped values",
-    )
+    reads = [without(t, [axis], [axis]) for t in operands]
+    return Step("nonlinear", reads, linearize, note="maximum of dropped values")
 
 
 def _product(t: Tensor, axis: int) -> Tensor:
@@ -292,9 +265,6 @@ def _rivalries(x: Random | Tensor, mean: Tensor, axis: int) -> tuple[Tensor, Ten
     if not isinstance(x, Random):
         return torch.where(gap == 0, order < order[:, None], gap > 0).to(mean.dtype), torch.zeros_like(gap)
     own, rival = x.moved(lambda t: t.unsqueeze(axis)), x.moved(lambda t: t.unsqueeze(axis - 1))
-    covariance = own.covariance(rival)
-    apart = root(
-        own.var + rival.var if covariance is None else (own.var + rival.var - 2 * covariance).clamp_min(0)
-    )
+    apart = root(_variance_of_difference(own, rival, own.covariance(rival)))
     z, distinct = gaussian.standardised(gap, apart), _distinct(mean, axis)
     return gaussian.upper_tail(-z) * distinct, apart * gaussian.density(z) * distinct

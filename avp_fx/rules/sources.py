@@ -8,15 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.rules.noise import drop, gaussian, uniform
+from avp_fx.rules.step import with_defaults
 
 aten = torch.ops.aten
 _SELU_FLOOR = -1.7580993408473766
 
 
+def _number(value: float, like: Tensor) -> Tensor:
+    return torch.full((), value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+
+
 def _dropout(x: Tensor, p: float, shared: Sequence[int], alpha: bool) -> Tensor:
     if p == 1:
         return x * 0
-    keep = torch.full((), 1 - p, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+    keep = _number(1 - p, x)
     if not alpha:
         return drop(x, keep, shared)
     # A dropped entry takes SELU's floor, and an affine map restores zero mean and unit variance.
@@ -45,19 +50,14 @@ def _in_place(dropout: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, p, train: x.copy_(dropout(x, p, train))
 
 
-DROPOUTS |= {
-    getattr(aten, f"{op.overloadpacket.__name__}_").default: _in_place(f) for op, f in DROPOUTS.items()
-}
+for _op, _function in list(DROPOUTS.items()):
+    DROPOUTS[getattr(aten, f"{_op.overloadpacket.__name__}_").default] = _in_place(_function)
 
 
 def coin(like: Tensor, chance: Tensor | float) -> Tensor:
     """1 with probability `chance`, and 0 otherwise, in the shape of `like`."""
     dtype = torch.promote_types(like.dtype, torch.float32)
-    keep = (
-        chance.to(dtype)
-        if isinstance(chance, Tensor)
-        else torch.full((), chance, dtype=dtype, device=like.device)
-    )
+    keep = chance.to(dtype) if isinstance(chance, Tensor) else _number(chance, like)
     keep = keep.clamp(0, 1)
     heads = drop(keep.expand(like.shape), keep, [])
     return heads.to(like.dtype) if like.is_floating_point() else (heads != 0).to(like.dtype)
@@ -76,9 +76,8 @@ def _normal(mean: Any, std: Any = 1.0, **_: Any) -> Tensor:
     return mean + std * gaussian(tensors[0].new_empty(torch.broadcast_shapes(*(x.shape for x in tensors))))
 
 
-def _rrelu(
-    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
-) -> Any:
+def _rrelu(x: Tensor, noise: Tensor, *settings: Any) -> Any:
+    lower, upper, training, *_ = with_defaults(settings, 1 / 8, 1 / 3, False)
     if not training:
         return F.leaky_relu(x, (lower + upper) / 2), noise
     return x.relu() - (-x).relu() * (lower + (upper - lower) * uniform(_like(x))), noise

@@ -69,8 +69,5 @@ def as_sparse_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, where one of the two is sparse."""
     if b.layout != torch.strided:
         return sparse_product(b, a.unsqueeze(-1), False, True).squeeze(-1)
-    return (
-        sparse_product(a, b, False, False)
-        if b.ndim > 1
-        else sparse_product(a, b[:, None], False, False)[:, 0]
-    )
+    product = sparse_product(a, b if b.ndim > 1 else b[:, None], False, False)
+    return product if b.ndim > 1 else product[:, 0]

@@ -116,12 +116,7 @@ def aligned(
 
 
 def linear(
-    operands: Sequence[Random],
-    reads: Sequence[Reads],
-    push: Map,
-    spread: Map,
-    mean: Map | None = None,
-    **facts: Any,
+    operands: Sequence[Random], reads: Sequence[Reads], push: Map, spread: Map, mean: Any = None, **facts: Any
 ) -> Step:
     """An affine step. `mean` is the whole operator, where that is more than `push`."""
 
@@ -151,3 +146,8 @@ def require_fixed(**arguments: Any) -> None:
     for name, argument in arguments.items():
         if isinstance(argument, Random):
             raise Refusal(f"its {name} is random")
+
+
+def with_defaults(given: Sequence[Any], *defaults: Any) -> tuple[Any, ...]:
+    """A graph passes an operator's settings by position, and leaves out the last where they are defaults."""
+    return (*given, *defaults[len(given) :])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,21 +24,7 @@ from avp_fx.runtime.watching import Watch
 # Export and tracing keep global state.
 _CAPTURING = threading.RLock()
 _MOST_REMEMBERED_SHAPES = 1024
-
-
 Run = Callable[[Sequence[Tensor]], Any]
-
-
-class Program(Protocol):
-    @property
-    def accepts(self) -> Callable[[Sequence[Tensor]], bool]:
-        """Whether what capture assumed about shapes holds for some inputs."""
-
-    @property
-    def portable(self) -> Run:
-        """What an outer `torch.export` or `torch.compile` traces."""
-
-    def for_shapes(self, tensors: Sequence[Tensor]) -> Run: ...
 
 
 @dataclass
@@ -68,13 +54,7 @@ class CapturingModule(Stored, private.Findable):
     """A copy that stands in for the model, and never changes."""
     cache: _Cache
 
-    def __init__(
-        self,
-        model: nn.Module,
-        compile: bool | None,
-        select: Callable[[Any], Any] | None,
-        rates: Mapping[str, float] | None,
-    ) -> None:
+    def __init__(self, model: nn.Module, compile: Any = None, select: Any = None, rates: Any = None) -> None:
         super().__init__()
         require_module(model)
         if not isinstance(compile, bool | None):
@@ -101,7 +81,8 @@ class CapturingModule(Stored, private.Findable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"cache": _Cache()})
 
-    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Program:
+    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Any:
+        """A program with `accepts(tensors)`, a `Run` `for_shapes(tensors)`, and a `portable` one to trace."""
         raise NotImplementedError
 
     # Not inherited: while one thread captures, export replaces nn.Module's for every thread.
@@ -191,17 +172,11 @@ class CapturingModule(Stored, private.Findable):
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
         """The batch and the sequence length. Fixed sizes plan better, so others vary only once `seen` to."""
 
-        def is_length(x: Tensor, axis: int) -> bool:
-            return axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
+        def varies(place: int, x: Tensor, axis: int) -> bool:
+            is_length = axis == 0 or (x.ndim <= 3 and (axis < x.ndim - 1 or not x.is_floating_point()))
+            return is_length or any(shapes[place][axis] != x.shape[axis] for shapes in seen)
 
-        return [
-            {
-                axis
-                for axis, size in enumerate(x.shape)
-                if is_length(x, axis) or any(s[place][axis] != size for s in seen)
-            }
-            for place, x in enumerate(call.tensors)
-        ]
+        return [{a for a in range(x.ndim) if varies(place, x, a)} for place, x in enumerate(call.tensors)]
 
     def train(self, mode: bool = True) -> Self:
         """Changes nothing: the noise is always on, and all else is in eval mode."""

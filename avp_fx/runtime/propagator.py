@@ -11,12 +11,10 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.errors import DroppedCorrelationWarning
-from avp_fx.core.options import Options
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
 from avp_fx.estimators.subspace import gram_schmidt
 from avp_fx.passes.analysis.cost import total_work
-from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.editing import is_random, origin_name, site_name, whereabouts
 from avp_fx.passes.pipeline import Compilation, run_passes
@@ -29,25 +27,19 @@ _SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, torch.ops.aten.linalg_q
 
 
 class Propagator:
-    def __init__(
-        self, captured: Captured, modes: Modes, options: Options, compiles: bool, frozen: bool
-    ) -> None:
-        self._modes = modes
-        self.state = state = run_passes(Compilation(captured, captured.module, options, frozen))
-        self._runner = Runner(state.module, state.device, compiles, options)
+    def __init__(self, state: Compilation, modes: Modes, compiles: bool) -> None:
+        self.state, self._modes = run_passes(state), modes
+        self._runner = Runner(state, compiles)
         self.random = list(map(is_random, state.propagation.prefix.outputs))
-        self.accepts = private.shape_guard(captured.inputs)
+        self.accepts = private.shape_guard(state.captured.inputs)
 
     @cached_property
     def plan(self) -> Plan:
         state, rows = self.state, self.state.facts.row_count
-        notes = [
-            f"{name} stays in eval mode, because in train mode {why}."
-            for name, why in self._modes.rejected.items()
-        ]
-        notes += [
-            "Sketches, sweeps and the variances of large products are computed in bfloat16."
-        ] * state.bfloat16
+        rejected = self._modes.rejected.items()
+        notes = [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
+        if state.bfloat16:
+            notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")
         endings = {x.ending.kind: 0 for x in state.outputs if x.ending and x.ending.detached}
         notes += [f"The final {kind} is integrated over its logits' Gaussian." for kind in endings]
         cost = total_work(self._unrounded().graph.nodes).per_row(rows) / state.forward.per_row(rows)

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.memory import require_memory
-from avp_fx.core.options import Options
 from avp_fx.passes.analysis.cost import Footprint
 from avp_fx.passes.editing import value
-from avp_fx.passes.lower.batches import axis_of, batch_of, split_at_entries
+from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of, split_at_entries
+from avp_fx.passes.pipeline import Compilation
 
 Run = Callable[..., Sequence[Tensor]]
 
@@ -27,10 +27,8 @@ def chunk_bytes(device: torch.device) -> int:
 
 
 class Runner:
-    def __init__(
-        self, module: fx.GraphModule, device: torch.device, compiles: bool, options: Options
-    ) -> None:
-        self._module, self._device, self._options = module, device, options
+    def __init__(self, state: Compilation, compiles: bool) -> None:
+        self._module, self._device, self._options = (module := state.module), state.device, state.options
         # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         self._batch = batch_of(module)
@@ -70,12 +68,8 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
     if not compiles:
         return private.forward_of(module)
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    varying = {
-        place: axes
-        for place, x in enumerate(examples)
-        if isinstance(x, Tensor)
-        and (axes := [a for a, n in enumerate(x.shape) if not private.expression(n).is_number])
-    }
+    symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
+    varying = {place: axes for place, axes in enumerate(symbolic) if axes}
     compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
@@ -83,9 +77,7 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
         values = list(inputs)
         for place in varying:
             # A tensor of our own, as the mark would otherwise stay on the caller's.
-            values[place] = (
-                values[place].detach() if not values[place].requires_grad else values[place].clone()
-            )
+            values[place] = values[place].clone() if values[place].requires_grad else values[place].detach()
             private.maybe_mark_dynamic(values[place], varying[place])
         if (key := (torch.is_grad_enabled(), *(values[place].shape for place in varying))) in seen:
             return compiled(*values)

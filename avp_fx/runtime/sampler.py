@@ -24,7 +24,7 @@ _LEAST_KEPT_SAMPLES = 16
 _TABLE_ENTRIES = 2**14
 
 
-class _RunningMoments:
+class _Stream:
     """Streams samples of one output into their moments."""
 
     def __init__(self, first: Tensor, samples: int) -> None:
@@ -52,10 +52,8 @@ class _RunningMoments:
 
 
 class Sampler:
-    def __init__(
-        self, captured: Captured, samples: int, stratified: bool, compiles: bool, shows: bool
-    ) -> None:
-        self._captured, self._samples, self._stratified, self._shows = captured, samples, stratified, shows
+    def __init__(self, captured: Captured, samples: int, stratified: bool, compiles: bool, bar: bool) -> None:
+        self._captured, self._samples, self._stratified, self._bar = captured, samples, stratified, bar
         self._graph = for_sampling(captured.module)
         self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
         self._footprint = Footprint(self._graph.each.graph)
@@ -70,17 +68,15 @@ class Sampler:
 
     def for_shapes(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
         symbols = self._captured.symbols(tensors)
-        masks = [
-            [private.evaluate(private.expression(n), symbols) for n in shape] for shape in self._graph.masks
-        ]
+        masks = [[private.evaluate(private.expression(n), symbols) for n in x] for x in self._graph.masks]
         at_once = max(1, chunk_bytes(self._device) // max(1, self._footprint.at(symbols)[1]))
         return lambda inputs: self._sampled(inputs, masks, -(-self._samples // at_once))
 
     def _chunk(self, numbers: Tensor, table: Tensor | None, keys: Sequence[Any], fixed: Sequence[Any]) -> Any:
         def sample(number: Tensor) -> Any:
+            device = number.device
             uniforms = [
-                torch.rand(key, device=number.device) if table is None else table[key + number]
-                for key in keys
+                torch.rand(key, device=device) if table is None else table[key + number] for key in keys
             ]
             sites = zip(fixed, self._graph.sites, strict=True)
             return self._each(*(x if site is None else uniforms[site] for x, site in sites))
@@ -92,28 +88,24 @@ class Sampler:
         table, keys = _strata(self._samples, masks, self._device) if self._stratified else (None, masks)
         chunks = torch.arange(self._samples, dtype=torch.int32, device=self._device).tensor_split(pieces)
         totals: list[Any] = []
-        for numbers in tqdm(chunks, "Sampling", leave=False, disable=not self._shows):
+        for numbers in tqdm(chunks, "Sampling", leave=False, disable=not self._bar):
             with private.any_batch_size():
                 results = self._draw(numbers, table, keys, fixed)
             pairs = zip(results, self._graph.random, strict=True)
             totals = totals or [
-                _RunningMoments(x[0], self._samples) if random else x[0].clone() for x, random in pairs
+                _Stream(x[0], self._samples) if random else x[0].clone() for x, random in pairs
             ]
             for total, result in zip(totals, results, strict=True):
-                if isinstance(total, _RunningMoments):
+                if isinstance(total, _Stream):
                     total.add(result)
         # A stratified mean is nearly exact, so estimating it costs the variance no degree of freedom.
         freedom = self._samples - (not self._stratified)
         ended = zip(totals, self._graph.endings, strict=True)
-        return self._captured.output.filled(
-            x.moments(freedom, ending) if isinstance(x, _RunningMoments) else Moments.of(x)
-            for x, ending in ended
-        )
+        found = (x.moments(freedom, end) if isinstance(x, _Stream) else Moments.of(x) for x, end in ended)
+        return self._captured.output.filled(found)
 
 
-def _strata(
-    samples: int, masks: Sequence[Sequence[int]], device: torch.device
-) -> tuple[Tensor, list[Tensor]]:
+def _strata(samples: int, masks: Sequence[Any], device: torch.device) -> tuple[Tensor, list[Tensor]]:
     """A Latin hypercube too large to store: entry e of a mask takes `table[key[e] + t]` in sample t.
 
     The table holds many random orders of the strata, each twice over, and a key starts anywhere in one.

@@ -18,32 +18,14 @@ class Watch:
     def __init__(self, model: nn.Module, constants: Collection[Tensor] = ()) -> None:
         modules = list(model.modules())
         holders = {id(v): vars(v) for m in modules for v in vars(m).values() if _holds_settings(v)}
-        attributes = [
-            (table, name, value)
-            for table in (*map(vars, modules), *holders.values())
-            for name, value in table.items()
-            if name != "training"
-        ]
-        settings = [entry for entry in attributes if _is_setting(entry[2])]
-        self._tables = [table for table, _, _ in settings]
-        self._names = [name for _, name, _ in settings]
-        self._values = [value for _, _, value in settings]
-        self._readable = [
-            (
-                m,
-                [
-                    name
-                    for name, value in vars(m).items()
-                    if isinstance(value, bool | int | float | str) and name != "training"
-                ],
-            )
-            for m in modules
-        ]
+        tables = (*map(vars, modules), *holders.values())
+        attributes = [(table, name, x) for table in tables for name, x in table.items() if name != "training"]
+        settings: Any = [entry for entry in attributes if _is_setting(entry[2])]
+        self._tables, self._names, self._values = ([x[i] for x in settings] for i in range(3))
+        self._readable = [(m, [k for k, x in vars(m).items() if _is_guardable(k, x)]) for m in modules]
         baked = {id(constant) for constant in constants}
         self._constants = [entry for entry in attributes if id(entry[2]) in baked]
-        self._containers: list[Any] = [
-            table for m in modules for table in (private.tables(m)[2], *private.hooks(m))
-        ]
+        self._containers: list[Any] = [x for m in modules for x in (private.tables(m)[2], *private.hooks(m))]
         self._containers += [value for _, _, value in attributes if _is_plain_container(value)]
         self._contents = [container.copy() for container in self._containers]
         slots = [(table, name) for m in modules for table in private.tables(m)[:2] for name in table]
@@ -73,12 +55,15 @@ class Watch:
         return [t if t is None else (t.dtype, t.shape, t.device) for t in state], len(set(map(id, state)))
 
 
+def _is_guardable(name: str, value: Any) -> bool:
+    return isinstance(value, bool | int | float | str) and name != "training"
+
+
 def _is_setting(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_setting, value))
-    return (isinstance(value, PLAIN) and value == value) or (
-        callable(value) and not isinstance(value, Tensor)
-    )
+    is_function = callable(value) and not isinstance(value, Tensor)
+    return is_function or (isinstance(value, PLAIN) and value == value)
 
 
 def _is_plain_container(value: Any) -> bool:
@@ -88,6 +73,4 @@ def _is_plain_container(value: Any) -> bool:
 
 def _holds_settings(value: Any) -> bool:
     """A configuration object, as opposed to a module, a tensor or a function."""
-    return (
-        hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Tensor, dict, *PLAIN))
-    )
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, (Tensor, dict, *PLAIN)))

@@ -16,6 +16,8 @@ from avp_fx.core.private import pytree
 from avp_fx.passes.editing import (
     arguments,
     draws,
+    families,
+    family,
     is_random,
     origin_name,
     random_nodes,
@@ -31,15 +33,7 @@ from avp_fx.rules.step import Random, Refusal, Step
 
 aten = torch.ops.aten
 _KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
-_PIECEWISE_CONSTANT = {
-    aten.floor,
-    aten.ceil,
-    aten.round,
-    aten.trunc,
-    aten.floor_divide,
-    aten.heaviside,
-    aten.div,
-}
+_PIECEWISE_CONSTANT = families("floor ceil round trunc floor_divide heaviside div")
 
 
 @dataclass(frozen=True)
@@ -60,9 +54,8 @@ def applied(rule: Any, call: fx.Node, load: Callable[[fx.Node], Any], silenced: 
     """`silenced`: as if the step's dropout kept everything."""
     args: Any = fx.node.map_arg(call.args, load)
     if silenced and call.target in _KEEP_ARGUMENT:
-        args = [
-            torch.ones_like(x) if place == _KEEP_ARGUMENT[call.target] else x for place, x in enumerate(args)
-        ]
+        place = _KEEP_ARGUMENT[call.target]
+        args = [*args[:place], torch.ones_like(args[place]), *args[place + 1 :]]
     return rule(*args, **fx.node.map_arg(call.kwargs, load))
 
 
@@ -90,9 +83,8 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
             bound[node] = Bound(rule, call, applied(rule, call, partial(shape_only, call=call)))
         except Refusal as refusal:
             own = str(getattr(call.target, "__name__", "")).split(".")[0]
-            name = origin_name(call) + (
-                f" (by way of {own})" if own not in origin_name(call) and call.target != WINNERS else ""
-            )
+            name = origin_name(call)
+            name += f" (by way of {own})" if own not in name and call.target != WINNERS else ""
             failures[f"  - {name} {whereabouts(call)}\n    {refusal}"] = None
     if failures:
         raise UnsupportedOpError(
@@ -117,7 +109,7 @@ def _rule(node: fx.Node, call: fx.Node) -> Rule:
         return RULES[call.target]
     if draws(call):
         raise Refusal("it draws noise that is neither Bernoulli, Gaussian nor uniform")
-    if getattr(call.target, "overloadpacket", None) in _PIECEWISE_CONSTANT:
+    if family(call) in _PIECEWISE_CONSTANT:
         raise Refusal("it is piecewise constant, so it cannot be linearised")
 
     def function(*args: Any, **kwargs: Any) -> Tensor:
@@ -125,9 +117,8 @@ def _rule(node: fx.Node, call: fx.Node) -> Rule:
         return results if call is node else results[node.args[1]]
 
     _require_derivative(function, call)
-    return partial(
-        by_autodiff, function, [_untouched_axes(call, value(x), result) for x in random_operands(call)]
-    )
+    carried = [_untouched_axes(call, value(x), result) for x in random_operands(call)]
+    return partial(by_autodiff, function, carried)
 
 
 def _require_derivative(function: Callable[..., Tensor], call: fx.Node) -> None:
@@ -152,11 +143,8 @@ def _untouched_axes(call: fx.Node, operand: Tensor, result: Tensor) -> dict[int,
     if is_pointwise(call.target):
         return {axis: axis for axis in axes}
     dim = arguments(call).get("dim")
-    if (
-        not isinstance(dim, int)
-        or call.target == aten.renorm.default
-        or operand.ndim - result.ndim not in (0, 1)
-    ):
+    plain = call.target != aten.renorm.default and operand.ndim - result.ndim in (0, 1)
+    if not (plain and isinstance(dim, int)):
         return {}
     along = dim % operand.ndim - operand.ndim
     return {axis + (axis < along) * (operand.ndim - result.ndim): axis for axis in axes if axis != along}

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from avp_fx.core.private import TorchDispatchMode, expression, hint, pytree
 from avp_fx.estimators.heuristics import ENTRY_WORK, LAUNCH_WORK
-from avp_fx.passes.editing import is_random, reads_values, storage_of, value
+from avp_fx.passes.editing import family, is_random, reads_values, storage_of, value
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.recurrent import RECURRENT
 from avp_fx.rules.selecting import MAX_POOLS
@@ -43,7 +43,7 @@ def entries(tensor: Tensor) -> int:
 
 
 def is_product(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
+    return family(node) in _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
 
 
 def _allocated(node: fx.Node) -> list[Tensor]:
@@ -55,19 +55,14 @@ def _allocated(node: fx.Node) -> list[Tensor]:
 def work(node: fx.Node) -> Work:
     if not (results := _allocated(node)):
         return Work()
-    if getattr(node.target, "overloadpacket", None) not in _FUSED:
-        return Work(
-            _arithmetic(node.target, fx.node.map_arg(node.args, lambda x: x.meta.get("val")), results[0]), 1
-        )
+    if family(node) not in _FUSED:
+        args = fx.node.map_arg(node.args, lambda x: x.meta.get("val"))
+        return Work(_arithmetic(node.target, args, results[0]), 1)
 
     def blank(x: Any) -> Any:
-        return (
-            x
-            if not isinstance(x, Tensor)
-            else torch.empty([*map(hint, x.shape)], dtype=x.dtype, device="meta")
-        )
+        return torch.empty([*map(hint, x.shape)], dtype=x.dtype, device="meta")
 
-    args, kwargs = pytree.tree_map(blank, value((node.args, node.kwargs)))
+    args, kwargs = pytree.tree_map_only(Tensor, blank, value((node.args, node.kwargs)))
     with _Counting() as counted:
         node.target(*args, **kwargs)  # type: ignore[operator]
     return counted.work
@@ -84,15 +79,15 @@ class _Counting(TorchDispatchMode):
 
 
 def _arithmetic(op: Any, args: Any, result: Tensor) -> int:
-    family, size = getattr(op, "overloadpacket", None), entries(result)
-    if family in _CONVOLUTIONS | _TRANSPOSED:
-        read = entries(args[0]) if family in _TRANSPOSED or (family == aten.convolution and args[6]) else size
+    kind, size = getattr(op, "overloadpacket", None), entries(result)
+    if kind in _CONVOLUTIONS | _TRANSPOSED:
+        read = entries(args[0]) if kind in _TRANSPOSED or (kind == aten.convolution and args[6]) else size
         return read * entries(args[1]) // hint(args[1].shape[0]) + size * ENTRY_WORK
-    if family in _PRODUCTS:
-        return size * (hint(args[family in (aten.addmm, aten.baddbmm)].shape[-1]) + ENTRY_WORK)
-    if family == aten._trilinear:
+    if kind in _PRODUCTS:
+        return size * (hint(args[kind in (aten.addmm, aten.baddbmm)].shape[-1]) + ENTRY_WORK)
+    if kind == aten._trilinear:
         return size * entries(args[1][0])
-    return (entries(args[0]) if family in _REDUCTIONS else size) * ENTRY_WORK
+    return (entries(args[0]) if kind in _REDUCTIONS else size) * ENTRY_WORK
 
 
 def transpose_ratio(node: fx.Node) -> float:
@@ -108,7 +103,7 @@ def total_work(nodes: Iterable[fx.Node]) -> Work:
 
 
 def forward_work(graph: fx.Graph, weights: int, fixed_only: bool = False) -> Work:
-    """Of what follows from the inputs, which come after the `weights`. The rest would not grow with a batch."""
+    """Of what follows from the inputs, which come after the `weights`. Only that grows with a batch."""
     reached = set(graph.find_nodes(op="placeholder")[weights:])
     for node in graph.nodes:
         if is_random(node) or (reads_values(node) and not reached.isdisjoint(node.all_input_nodes)):
@@ -138,7 +133,7 @@ class Footprint:
         @cache
         def evaluated(size: sympy.Expr) -> int:
             return int(
-                size.xreplace({symbol: sympy.Integer(symbols.get(symbol, 1)) for symbol in size.free_symbols})
+                size.xreplace({name: sympy.Integer(symbols.get(name, 1)) for name in size.free_symbols})
             )
 
         alive = peak = largest = 0
@@ -150,14 +145,12 @@ class Footprint:
 
 
 def _fixed_bytes(node: fx.Node, tensor: Tensor) -> int:
-    return (
-        math.prod(size for size in tensor.shape if isinstance(size, int))
-        * (node.meta.get("dtype") or tensor.dtype).itemsize
-    )
+    dtype = node.meta.get("dtype") or tensor.dtype
+    return math.prod(size for size in tensor.shape if isinstance(size, int)) * dtype.itemsize
 
 
 def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
     """As a number times a symbolic factor, of which a graph has few."""
     return _fixed_bytes(node, tensor), sympy.Mul(
-        *(expression(size) for size in tensor.shape if not isinstance(size, int))
+        *(expression(n) for n in tensor.shape if not isinstance(n, int))
     )

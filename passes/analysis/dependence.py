@@ -53,9 +53,8 @@ class Layout:
         axes = [axis - len(self.parts) for axis, parts in enumerate(self.parts) for _ in parts]
         sizes = [size for parts in self.parts for size in parts]
         skipped = set(without)
-        return math.prod(
-            (n for i, n in enumerate(sizes) if i not in self.positions and axes[i] not in skipped), start=_ONE
-        )
+        kept = (n for i, n in enumerate(sizes) if i not in self.positions and axes[i] not in skipped)
+        return math.prod(kept, start=_ONE)
 
     @property
     def row_axes(self) -> set[int]:
@@ -98,9 +97,7 @@ class Dependence:
 
     def _is_independent(self, number: int, axis: int) -> bool:
         """Whether entries at different places along `axis` are independent."""
-        return (
-            self.shapes[number][axis] == 1 or self._followed({number: self._whole(number, axis)}) is not None
-        )
+        return self.shapes[number][axis] == 1 or bool(self._followed({number: self._whole(number, axis)}))
 
     def independent_axes(self, number: int) -> tuple[int, ...]:
         ndim = len(self.shapes[number])
@@ -149,13 +146,8 @@ class Dependence:
         if size in (0, 1) or not all(matches):
             return []
         choices = {tuple(axis if axis in axes else axes[pick] for axes in matches) for pick in (0, -1)}
-        return [
-            {
-                n: self._whole(n, a - len(self.shapes[n]))
-                for n, a in zip(self.outputs, (axis, *choice), strict=True)
-            }
-            for choice in sorted(choices)
-        ]
+        placed = (zip(self.outputs, (axis, *choice), strict=True) for choice in sorted(choices))
+        return [{n: self._whole(n, a - len(self.shapes[n])) for n, a in pairs} for pairs in placed]
 
     def _whole(self, number: int, axis: int) -> Trail:
         return Trail((Index(axis, _ONE, self.shapes[number][axis]),))

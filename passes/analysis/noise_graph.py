@@ -23,9 +23,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
     steps, rows, like = facts.steps, facts.row_count, value(facts.nodes[0])
     sums = [facts.sums_correlated(n) for n in range(len(steps))]
     shares = [facts.operands_share_noise(n) for n in range(len(steps))]
-    breaks = [
-        a or (b and s.adds_operands) or s.rough_spread for a, b, s in zip(sums, shares, steps, strict=True)
-    ]
+    breaks = [sums[n] or (shares[n] and s.adds_operands) or s.rough_spread for n, s in enumerate(steps)]
     can_be_exact = any(breaks) and (
         all(step.kind != "nonlinear" for step in steps)
         or all(private.hint_of(size, like) <= TINY_ROW for size in {x.block() for x in facts.layouts})

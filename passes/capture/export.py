@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +38,8 @@ class Call:
 
     def arguments(self, tensors: Sequence[Tensor], draw: Callable[[Tensor, Tensor], Tensor]) -> Any:
         queue = iter(tensors)
-        return self.template.filled(
-            draw(next(queue), next(queue)) if two else next(queue) for two in self.uncertain
-        )
+        filled = (draw(next(queue), next(queue)) if two else next(queue) for two in self.uncertain)
+        return self.template.filled(filled)
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,8 @@ class Captured:
 
     def symbols(self, tensors: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
         """The value of each symbolic size, in a call with these inputs."""
-        pairs = (
-            pair
-            for example, x in zip(self.inputs, tensors, strict=True)
-            for pair in zip(example.shape, x.shape, strict=True)
-        )
+        sizes = ([n for x in group for n in x.shape] for group in (self.inputs, tensors))
+        pairs = zip(*sizes, strict=True)
         return {symbol: size for traced, size in pairs if (symbol := private.expression(traced)).is_symbol}
 
 
@@ -93,14 +89,7 @@ class _Flat(nn.Module):
         return self.run(self.model, tensors)
 
 
-def capture(
-    model: nn.Module,
-    modes: Modes,
-    call: Call,
-    varying: Sequence[Collection[int]],
-    select: Callable[[Any], Any] | None,
-    rates: Mapping[str, float],
-) -> Captured:
+def capture(model: nn.Module, modes: Modes, call: Call, varying: Any, select: Any, rates: Any) -> Captured:
     """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
     clone, originals = cloned(model, modes.training)
     templates: list[Template] = []
@@ -119,11 +108,10 @@ def capture(
         {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
         for x, axes in zip(examples, varying, strict=True)
     ]
+    dynamic = (tuple(shapes),) if shapes else None
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
-            program = torch.export.export(
-                flat, examples, dynamic_shapes=(tuple(shapes),) if shapes else None, strict=False
-            )
+            program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
             rules = sites.Rates(rates)
             sites.expose_dropout(program.graph_module, rules)
             program = program.run_decompositions({})
@@ -158,9 +146,8 @@ def capture(
 
 def _example(tensor: Tensor) -> Tensor:
     # A copy, because export merges inputs that are one tensor.
-    return tensor.detach().clone(
-        memory_format=torch.contiguous_format if tensor.layout == torch.strided else None
-    )
+    layout = torch.contiguous_format if tensor.layout == torch.strided else None
+    return tensor.detach().clone(memory_format=layout)
 
 
 def _perturbed(mean: Tensor, var: Tensor) -> Tensor:

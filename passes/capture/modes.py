@@ -23,15 +23,8 @@ from avp_fx.core.cloning import cloned
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
 
-_NOISY: tuple[type, ...] = (
-    nn.Dropout,
-    nn.Dropout1d,
-    nn.Dropout2d,
-    nn.Dropout3d,
-    nn.AlphaDropout,
-    nn.FeatureAlphaDropout,
-)
-_NOISY += (nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
+_NOISY: tuple[type, ...] = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_NOISY += (nn.FeatureAlphaDropout, nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
 # In eval mode these take a fused path that skips their dropout.
 _FUSED = (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUNCTIONAL = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
@@ -69,11 +62,8 @@ def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
     if function is F.multi_head_attention_forward:
         return not _switched(_SWITCHES[function], True, args, kwargs)[0] and args[10] != 0
     rate = (*args[1:], kwargs.get("p", 0.5))[0]
-    return (
-        function in _FUNCTIONAL
-        and _switched(_SWITCHES[function], True, args, kwargs)[0] is False
-        and rate != 0
-    )
+    is_off = function in _FUNCTIONAL and _switched(_SWITCHES[function], True, args, kwargs)[0] is False
+    return is_off and rate != 0
 
 
 class ForcedDropout(TorchFunctionMode):
@@ -131,17 +121,8 @@ class _Trial(TorchFunctionMode):
 
 
 _DRAWS = {"bernoulli", "rand", "randn", "normal", "uniform", "randint", "randperm", "multinomial", "poisson"}
-_DRAWS |= {
-    "exponential",
-    "log_normal",
-    "cauchy",
-    "geometric",
-    "random",
-    "binomial",
-    "gumbel_softmax",
-    "native_dropout",
-}
-_DRAWS |= {"_standard_gamma", "_sample_dirichlet"}
+_DRAWS |= {"exponential", "log_normal", "cauchy", "geometric", "random", "binomial", "gumbel_softmax"}
+_DRAWS |= {"native_dropout", "_standard_gamma", "_sample_dirichlet"}
 
 
 def _calling_modules() -> Iterator[nn.Module]:
@@ -173,9 +154,8 @@ def _generators_kept(devices: list[torch.device]) -> Iterator[None]:
 
 def _tried(model: nn.Module, training: set[type], call: Callable[[nn.Module], Any]) -> _Trial:
     clone, originals = cloned(model, training)
-    buffers = [
-        (table, name, t) for m in originals for table in private.tables(m)[1:2] for name, t in table.items()
-    ]
+    tables = (private.tables(module)[1] for module in originals)
+    buffers = [(table, name, buffer) for table in tables for name, buffer in table.items()]
     for table, name, buffer in buffers:
         table[name] = None if buffer is None else buffer.clone()
     trial, before = _Trial(originals), _foreign_state()
@@ -196,9 +176,8 @@ def _same(first: Any, second: Any) -> bool:
     if not first.is_floating_point():
         return torch.equal(first, second)
     tolerance = torch.finfo(first.dtype).eps ** 0.5
-    return torch.allclose(
-        first, second, 0, tolerance * float(first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
-    )
+    allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first, second, 0, allowed, equal_nan=True)
 
 
 def _objection(trial: _Trial, base: _Trial) -> str:
@@ -223,9 +202,7 @@ def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Ma
 
     classes = list(dict.fromkeys(type(module) for module in cloned(model)[1]))
     training = {cls for cls in classes if overrides.get(cls, issubclass(cls, _NOISY + _FUSED))}
-    candidates = [
-        cls for cls in classes if cls not in training and cls not in overrides and _may_hide_noise(cls)
-    ]
+    candidates = [cls for cls in classes if cls not in {*training, *overrides} and _may_hide_noise(cls)]
     base = first = attempt(training)
     _require_repeatable(model, training, call, base, devices)
     forced, rejected = False, {}
@@ -284,13 +261,7 @@ def _definition(cls: type) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else cls.__module__
 
 
-def _require_repeatable(
-    model: nn.Module,
-    training: set[type],
-    call: Callable[[nn.Module], Any],
-    base: _Trial,
-    devices: list[torch.device],
-) -> None:
+def _require_repeatable(model: nn.Module, training: set[type], call: Any, base: _Trial, devices: Any) -> None:
     """A number from Python's or NumPy's generator would be captured as a constant."""
     if not base.foreign_draws:
         return

@@ -13,6 +13,7 @@ from avp_fx.core.errors import NoNoiseError, OptionError
 from avp_fx.passes.editing import (
     arguments,
     emit,
+    family,
     is_random,
     module_path,
     replace,
@@ -108,20 +109,17 @@ def _as_coin(node: fx.Node) -> None:
     like = node.args[0]
     shift: Any = 0
     while len(users := value_users(node)) == 1:
-        user, name = users[0], getattr(users[0].target, "overloadpacket", None)
+        user, name = users[0], family(users[0])
         others = [argument for argument in user.args if argument is not node]
         if any(map(is_random, others)) or user.meta["val"].shape != node.meta["val"].shape:
             return None
         if name == aten.floor and shift is not None and not isinstance(shift, int):
-            return replace(
-                user, emit(user, lambda x, p, dtype=user.meta["val"].dtype: coin(x.to(dtype), p), like, shift)
-            )
+            heads = emit(user, lambda x, p, dtype=user.meta["val"].dtype: coin(x.to(dtype), p), like, shift)
+            return replace(user, heads)
         if name in (aten.lt, aten.le, aten.gt, aten.ge) and isinstance(shift, int):
             below = (name in (aten.lt, aten.le)) == (user.args[0] is node)
-            return replace(
-                user,
-                emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0]),
-            )
+            heads = emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0])
+            return replace(user, heads)
         if name == aten.add and isinstance(shift, int) and not user.kwargs and _is_fraction(others[0]):
             shift = others[0]
         elif name not in (aten._to_copy, aten.clone, aten.detach, aten.alias):

@@ -36,12 +36,12 @@ def mark_entries(propagation: Propagation, fixed: Sequence[fx.Node]) -> list[fx.
     return marked
 
 
-def _sizes(example: Any) -> list[sympy.Expr]:
+def sizes_of(example: Any) -> list[sympy.Expr]:
     return [private.expression(size) for size in example.shape] if isinstance(example, Tensor) else []
 
 
 def axis_of(batch: sympy.Symbol, example: Any) -> int | None:
-    return next((axis for axis, size in enumerate(_sizes(example)) if size == batch), None)
+    return next((axis for axis, size in enumerate(sizes_of(example)) if size == batch), None)
 
 
 def _batch_symbol(propagation: Propagation) -> sympy.Symbol | None:
@@ -54,17 +54,12 @@ def _batch_symbol(propagation: Propagation) -> sympy.Symbol | None:
     if any(sum(size.has(batch) for parts in layout.parts for size in parts) != 1 for layout in facts.layouts):
         return None
     for node in (*propagation.prefix.nodes, *propagation.prefix.outputs):
-        if not isinstance(value(node), Tensor) or [n for n in _sizes(value(node)) if n.has(batch)] not in (
-            [],
-            [batch],
-        ):
+        sizes = [n for n in sizes_of(value(node)) if n.has(batch)]
+        if not isinstance(value(node), Tensor) or sizes not in ([], [batch]):
             return None
     numbers = (value(x) for n in facts.nodes if n.target not in _TAKE_SHAPES for x in n.all_input_nodes)
-    return (
-        None
-        if any(isinstance(n, torch.SymInt) and private.expression(n).has(batch) for n in numbers)
-        else batch
-    )
+    reads_batch = any(isinstance(n, torch.SymInt) and private.expression(n).has(batch) for n in numbers)
+    return None if reads_batch else batch
 
 
 class Split(NamedTuple):
@@ -100,5 +95,5 @@ def split_at_entries(module: fx.GraphModule) -> Split:
 def batch_of(module: fx.GraphModule) -> sympy.Symbol | None:
     """The size of the row axis, if the rows can be taken apart."""
     entries = module.graph.find_nodes(op="call_function", target=entry)
-    batch = _sizes(value(entries[0]))[entries[0].args[1]] if entries else None
+    batch = sizes_of(value(entries[0]))[entries[0].args[1]] if entries else None
     return batch if batch is not None and batch.is_symbol else None

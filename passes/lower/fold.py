@@ -62,10 +62,7 @@ def _worth_storing(node: fx.Node) -> bool:
         result = of.meta.get("val")
         return entries(result) * result.element_size() if isinstance(result, Tensor) else 0
 
-    if (
-        node.op == "get_attr"
-        or not isinstance(node.meta.get("val"), Tensor)
-        or node.target == torch.ops.aten.expand.default
-    ):
+    is_tensor = isinstance(node.meta.get("val"), Tensor)
+    if node.op == "get_attr" or not is_tensor or node.target == torch.ops.aten.expand.default:
         return False
     return size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)

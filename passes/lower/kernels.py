@@ -9,25 +9,22 @@ from torch import Tensor, fx
 
 from avp_fx.core.layout import memory_order, restored, stored_axes
 from avp_fx.core.private import hint
-from avp_fx.passes.editing import is_random, value
+from avp_fx.passes.editing import family, is_random, value
 from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
 
 aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution}
-_STRIDED = {
-    aten.as_strided.default,
-    aten.as_strided_scatter.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
-}
+_SAME_LAYOUT = None, torch.preserve_format
+_STRIDED = {aten.as_strided.default, aten.as_strided_scatter.default}
+_STRIDED |= {aten.view.dtype, aten.view_as_complex.default}
 
 
 def use_channels_last(graph: fx.Graph, results: Sequence[fx.Node]) -> list[Any]:
-    """For the fixed convolutions of a captured graph. Returns examples of `results` in their likely layouts."""
+    """For a graph's fixed convolutions. Returns examples of `results` in their likely layouts."""
     convolved: dict[fx.Node, int] = {}
     for node in [] if any(node.target in _STRIDED for node in graph.nodes) else list(graph.nodes):
-        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and not is_random(node):
+        if family(node) in _CONVOLUTIONS and not is_random(node):
             x: Any = node.args[0]
             if value(x).ndim == value(node.args[1]).ndim and (layout := _CHANNELS_LAST.get(value(x).ndim)):
                 with graph.inserting_before(node):
@@ -54,10 +51,7 @@ def free_layouts(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
-        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in (
-            None,
-            torch.preserve_format,
-        ):
+        elif node.target == aten.clone.default and node.kwargs.get("memory_format") not in _SAME_LAYOUT:
             node.target = aten.contiguous.default
 
 
@@ -68,20 +62,9 @@ def _channels_last(x: Tensor, weight: Tensor, *settings: Any) -> Any:
     return aten.convolution.default(x.clone(memory_format=layout), weight, *settings)
 
 
-def _transposed_convolution(
-    cotangent: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    _: Any,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    extra: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
-) -> Any:
+def _transposed_convolution(cotangent: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
     """The gradient by the input alone, as a convolution that does not keep that input alive."""
+    stride, padding, dilation, transposed, extra, groups, wanted = settings
     if list(wanted) != [True, False, False]:
         return NotImplemented
     reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
@@ -91,9 +74,8 @@ def _transposed_convolution(
         pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, False, zeros, groups)
         pulled = pulled[(..., *(slice(n) for n in x.shape[2:]))] if any(extra) else pulled
     elif set(stride) == {1} and min(margins) >= 0:
-        mirrored = (
-            weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
-        )
+        swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        mirrored = swapped.flip(list(range(2, weight.ndim)))
         pulled = aten.convolution(cotangent, mirrored, None, stride, margins, dilation, False, zeros, groups)
     else:
         sizes = zip(x.shape[2:], cotangent.shape[2:], stride, padding, reach, strict=True)
@@ -102,9 +84,7 @@ def _transposed_convolution(
     return pulled, None, None
 
 
-def _separable(
-    cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Callable[..., list[Any]]], Tensor]
-) -> Tensor:
+def _separable(cotangent: Tensor, sizes: Sequence[int], along: Callable[[Tensor, Any], Tensor]) -> Tensor:
     """The transpose of an operator that treats each axis of space alike: a matrix for each, read off it.
 
     PyTorch's own derivatives of these take no symbolic sizes, or have no ONNX form.
@@ -122,20 +102,14 @@ def _separable(
     return cotangent
 
 
-def _transposed_resampling(
-    op: Any, cotangent: Tensor, size: Sequence[int], original: Sequence[int], *settings: Any
-) -> Tensor:
+def _transposed_resampling(op: Any, cotangent: Tensor, size: Any, before: Any, *settings: Any) -> Tensor:
     corners = [setting for setting in settings if isinstance(setting, bool)]
     scales = [*settings[len(corners) :], *[None] * len(size)]
-    return _separable(
-        cotangent, original[2:], lambda x, only: op(x, only(size, 1), *corners, *only(scales, None))
-    )
+    return _separable(cotangent, before[2:], lambda x, on: op(x, on(size, 1), *corners, *on(scales, None)))
 
 
 def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
-    kernel, stride, padding = (
-        per_axis(sizes, space) for sizes in (window[0], window[1] or window[0], window[2])
-    )
+    kernel, stride, padding = (per_axis(n, space) for n in (window[0], window[1] or window[0], window[2]))
     *flags, divisor = window[3:]
 
     def along(identity: Tensor, only: Any) -> Tensor:
@@ -145,9 +119,7 @@ def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *wind
 
 
 def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor) -> Tensor:
-    return _separable(
-        cotangent, x.shape[-space:], lambda identity, only: op(identity, only(cotangent.shape[-space:], 1))
-    )
+    return _separable(cotangent, x.shape[-space:], lambda eye, on: op(eye, on(cotangent.shape[-space:], 1)))
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
@@ -161,9 +133,8 @@ def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
 def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **settings: Any) -> Any:
     if not dims or not (order := memory_order(x, x.ndim)):
         return NotImplemented
-    total = restored(
-        x.permute(order).sum([order.index(dim % x.ndim) for dim in dims], True, **settings), order
-    )
+    axes = [order.index(dim % x.ndim) for dim in dims]
+    total = restored(x.permute(order).sum(axes, True, **settings), order)
     return total if keepdim else total.squeeze(list(dims))
 
 
@@ -196,6 +167,5 @@ _FAMILIES: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
     *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),
 ]
 for _name, _lowering, _space in _FAMILIES:
-    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(
-        _lowering, getattr(aten, _name).default, *_space
-    )
+    _forward, _backward = (getattr(aten, name).default for name in (_name, f"{_name}_backward"))
+    LOWERINGS[_backward] = partial(_lowering, _forward, *_space)

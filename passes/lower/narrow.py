@@ -7,21 +7,15 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.precision import COARSE, FINE
+from avp_fx.passes.editing import families, family
 
 aten = torch.ops.aten
-_NAMES = (
+_NARROWABLE = families(
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
     "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
     "roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
-_NARROWABLE = {getattr(aten, name) for name in _NAMES.split()}
-_VIEWS = {
-    aten.expand.default,
-    aten.t.default,
-    aten.transpose.int,
-    aten.permute.default,
-    aten.unsqueeze.default,
-}
+_VIEWS = families("expand t transpose permute unsqueeze")
 
 
 def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
@@ -42,12 +36,11 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
         node, dtype = origin.get(node, node), dtype if _is_float32(node) else None
         if (node, dtype) in forms:
             return forms[node, dtype]
-        if node.target in _VIEWS and (node.target == aten.expand.default or dtype is not None):
+        if family(node) in _VIEWS and (node.target == aten.expand.default or dtype is not None):
             # Casting a broadcast would write out every copy; and a weight's transposes can share one cast.
             return copied(node, dtype)
-        cast = graph.call_function(
-            aten._to_copy.default, (forms[node, stored[node]],), {"dtype": dtype or torch.float32}
-        )
+        source = forms[node, stored[node]]
+        cast = graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype or torch.float32})
         cast.meta = {**node.meta, "dtype": dtype}
         return forms.setdefault((node, dtype), cast)
 
@@ -57,9 +50,8 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
             origin[node] = origin.get(x, x)
             marked.update([node] if enabled and node.target == COARSE else [])
             continue
-        reached = any(
-            x in marked and isinstance(x.meta.get("val"), Tensor | tuple | list) for x in node.all_input_nodes
-        )
+        read = marked.intersection(node.all_input_nodes)
+        reached = any(isinstance(x.meta.get("val"), Tensor | tuple | list) for x in read)
         marked.update([node] if reached else [])
         stored[node] = torch.bfloat16 if reached and _is_narrowable(node) else None
         copied(node, stored[node])
@@ -72,5 +64,5 @@ def _is_float32(node: Any) -> bool:
 
 
 def _is_narrowable(node: fx.Node) -> bool:
-    known = getattr(node.target, "overloadpacket", None) in _NARROWABLE
+    known = family(node) in _NARROWABLE
     return known and _is_float32(node) and node.kwargs.get("dtype") is None

@@ -40,9 +40,8 @@ def fixed_part(module: fx.GraphModule) -> Prefix:
             # A random node, of which only the shape is read.
             like = value(node)
             settings = {"dtype": like.dtype, "device": like.device}
-            copies[node] = graph.call_function(
-                aten.empty.memory_format, ([*map(size_of, like.shape)],), settings
-            )
+            shape = [*map(size_of, like.shape)]
+            copies[node] = graph.call_function(aten.empty.memory_format, (shape,), settings)
         return copies[node]
 
     def define(size: Any, origin: fx.Node, axis: int | None) -> None:
@@ -66,12 +65,9 @@ def fixed_part(module: fx.GraphModule) -> Prefix:
         for axis, size in enumerate(result.shape if isinstance(result, Tensor) else ()):
             define(size, copies[node], axis)
 
-    read = (
-        x for user in (*random_nodes(module.graph), module.graph.output_node()) for x in user.all_input_nodes
-    )
-    nodes = [
-        x for x in dict.fromkeys(read) if not is_random(x) and not isinstance(value(x), int | torch.SymInt)
-    ]
+    readers = (*random_nodes(module.graph), module.graph.output_node())
+    read = dict.fromkeys(x for user in readers for x in user.all_input_nodes)
+    nodes = [x for x in read if not is_random(x) and not isinstance(value(x), int | torch.SymInt)]
     graph.output([*map(copies.__getitem__, nodes), *(proxy.node for proxy in symbols.values())])
     graph.eliminate_dead_code()
     outputs: Any = module.graph.output_node().args[0]

@@ -11,7 +11,6 @@ from torch import Tensor, fx
 from avp_fx.core import private
 from avp_fx.core.numerics import widened
 from avp_fx.core.rows import Rows
-from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.interface import Design
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
@@ -33,7 +32,7 @@ class Propagation:
     outputs: Sequence[Output]
 
     def results(self, fixed: Sequence[Any], muted: Container[int] = ()) -> list[Moments | Tensor]:
-        """One for each output, from what the prefix returned. The `muted` sites are replaced by their means."""
+        """One for each output, from what the prefix returned. `muted` sites are replaced by their means."""
         known = dict(zip((*self.prefix.nodes, *self.prefix.symbols), fixed, strict=True))
         symbols = {symbol: known[symbol] for symbol in self.prefix.symbols}
 
@@ -43,19 +42,12 @@ class Propagation:
             parts = tuple(tuple(private.evaluate(size, symbols) for size in sizes) for sizes in layout.parts)
             return Rows(parts, layout.positions)
 
-        found = Run(
-            self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows
-        ).estimates()
-        return [
-            _ended(Moments.trusted(*found[self.facts.number[x]]), output)
-            if is_random(x)
-            else Moments.of(known[x])
-            for x, output in zip(self.prefix.outputs, self.outputs, strict=True)
-        ]
+        run = Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
+        found = {self.facts.nodes[n]: Moments.trusted(*estimate) for n, estimate in run.estimates().items()}
+        outputs = zip(self.prefix.outputs, self.outputs, strict=True)
+        return [_ended(found[x], output) if is_random(x) else Moments.of(known[x]) for x, output in outputs]
 
-    def _linearized(
-        self, fixed: Any, muted: Container[int], n: int, beliefs: Mapping[int, Belief]
-    ) -> Linearization:
+    def _linearized(self, fixed: Any, muted: Container[int], n: int, beliefs: Any) -> Linearization:
         bound, first_order = self.facts.bound[n], not self.design.matches_moments
         related = self.design.graph.nodes[n].combines_correlated and not self.design.diagonal_only
 

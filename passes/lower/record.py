@@ -22,12 +22,7 @@ _PRODUCTS = {torch.matmul, Tensor.matmul, torch.nn.functional.linear}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def record(
-    function: Callable[..., list[Tensor]],
-    values: Sequence[Any],
-    like: Tensor,
-    lowerings: Mapping[Any, Callable[..., Any]],
-) -> fx.GraphModule:
+def record(function: Callable[..., Any], values: Any, like: Tensor, lowerings: Any) -> fx.GraphModule:
     """`values` must hold every symbol that their sizes use. `like` is any fake tensor of the same capture."""
     recorder = _Recorder(lowerings)
     for place, x in enumerate(values):
@@ -81,14 +76,10 @@ class _Recorder(private.TorchDispatchMode):
         """Derivatives often write to a tensor that they have just made."""
         if not private.schema(op).is_mutable:
             return op
-        twin = getattr(
-            getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None), op.__name__.split(".")[1], op
-        )
-        if (
-            twin is op
-            or storage_of(args[0]) is not args[0]
-            or any(storage_of(user) is args[0] for user in args[0].users)
-        ):
+        name, overload = op.__name__.split(".")
+        twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, op)
+        written = args[0]
+        if twin is op or storage_of(written) is not written or written in map(storage_of, written.users):
             self.writes = True
             return op
         return twin

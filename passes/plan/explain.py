@@ -22,12 +22,8 @@ def explain(facts: Dependence, decision: Decision, cost: float, exact: bool, not
         nodes.append(NodePlan(module_path(node), origin_name(node), _shape(node), form, reason, sound))
         sites += [_site(node)] if step.kind == "noise" else []
     remarks = {f"{node.operator}: {s.note}.": 0 for node, s in zip(nodes, facts.steps, strict=True) if s.note}
-    estimators = [
-        EstimatorPlan(
-            e.name, e.work(design) / design.graph.forward_work, e.is_exact(design), e.reason(design)
-        )
-        for e in design.estimators
-    ]
+    costs = {e: e.work(design) / design.graph.forward_work for e in design.estimators}
+    estimators = [EstimatorPlan(e.name, costs[e], e.is_exact(design), e.reason(design)) for e in costs]
     estimators += [EstimatorPlan(name, None, None, reason) for name, reason in decision.left_out.items()]
     return Plan(tuple(sites), tuple(nodes), exact, cost, (*notes, *remarks), tuple(estimators))
 
@@ -59,14 +55,13 @@ def exactness(design: Design) -> list[bool]:
             modelled.append(sound and enumerated)
             continue
         if node.kind == "nonlinear":
-            apart = not node.combines_correlated and all(nodes[x].is_uncorrelated for x in node.operands)
+            apart = not node.combines_correlated and all(not nodes[x].correlated_axes for x in node.operands)
             carried.append(known and node.bilinear and apart and design.matches_moments)
-            modelled.append(carried[n] and node.is_uncorrelated)
+            modelled.append(carried[n] and not node.correlated_axes)
             continue
         tracked = design.arriving[n] <= exact
-        modelled.append(
-            sound and (node.kind == "linear" or (known and (tracked or not node.masks_correlated)))
-        )
+        noise_is_right = known and (tracked or not node.masks_correlated)
+        modelled.append(sound and (node.kind == "linear" or noise_is_right))
         restarts = sound and n in design.tail and node.operands[0] in design.targets
         carried.append(restarts or (known and (not node.breaks_diagonal or (sound and tracked))))
     return [modelled[n] if n in design.targets else carried[n] for n in range(len(nodes))]

@@ -5,16 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from avp_fx.core.options import Options
-from avp_fx.estimators import ESTIMATORS
+from avp_fx.estimators import ESTIMATORS, heuristics
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.heuristics import (
-    BUDGET,
-    ERROR_OF_A_FIT,
-    LEAST_ERROR,
-    LEEWAY,
-    MOST_COST,
-    TOLERATED_ERROR,
-)
 from avp_fx.estimators.interface import Design, Estimator
 
 
@@ -39,10 +31,12 @@ def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Des
 
 def choose(designs: Sequence[Design]) -> Design:
     """Sampling's squared error falls as 1 / cost, so the least product gains most over it."""
-    sound = [d for d in designs if d.error <= TOLERATED_ERROR and d.cost <= MOST_COST] or designs
-    budget = max(BUDGET, LEEWAY * min(design.cost for design in sound))
-    floor = LEAST_ERROR + ERROR_OF_A_FIT * sum(node.kind == "nonlinear" for node in designs[0].graph.nodes)
-    return min((d for d in sound if d.cost <= budget), key=lambda d: d.cost * (floor + d.error))
+    sound = [d for d in designs if d.error <= heuristics.TOLERATED_ERROR and d.cost <= heuristics.MOST_COST]
+    pool = sound or designs
+    budget = max(heuristics.BUDGET, heuristics.LEEWAY * min(design.cost for design in pool))
+    fits = sum(node.kind == "nonlinear" for node in designs[0].graph.nodes)
+    floor = heuristics.LEAST_ERROR + fits * heuristics.ERROR_OF_A_FIT
+    return min((d for d in pool if d.cost <= budget), key=lambda d: d.cost * (floor + d.error))
 
 
 def plan(graph: NoiseGraph, options: Options) -> Decision:
@@ -52,7 +46,7 @@ def plan(graph: NoiseGraph, options: Options) -> Decision:
     best, left_out = choose(designs), {}
     for kind in (kind for kind in kinds if not best.uses(kind)):
         if costs := [design.cost for design in designs if design.uses(kind)]:
-            verdict = "is over the budget" if min(costs) > max(BUDGET, best.cost) else "gains less"
+            verdict = "is over the budget" if min(costs) > max(heuristics.BUDGET, best.cost) else "gains less"
             left_out[kind.name] = f"a plan with it, of {min(costs):,.0f} passes or more, {verdict}"
         else:
             earlier = (e for e in best.estimators if kinds.index(type(e)) < kinds.index(kind))

@@ -19,12 +19,8 @@ def decompose(graph: fx.Graph, keep: Container[Any] = ()) -> None:
         before = node.prev
         # An operator that reappears in its own decomposition has no simpler form.
         lineage = node.meta.get("lineage", ())
-        if (
-            is_random(node)
-            and node.target not in keep
-            and lineage.count(node.target) < 2
-            and "reduced" not in node.meta
-        ):
+        is_open = is_random(node) and node.target not in keep and "reduced" not in node.meta
+        if is_open and lineage.count(node.target) < 2:
             node.meta["lineage"] = (*lineage, node.target)
             if _expanded(node):
                 node = before

@@ -36,11 +36,8 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
 
     def dropped(operand: fx.Node, result: Tensor) -> fx.Node:
         before = value(node)
-        grown = [
-            a
-            for a in range(-result.ndim, 0)
-            if a < -before.ndim or (before.shape[a] == 1 and result.shape[a] != 1)
-        ]
+        sizes = [1] * (result.ndim - before.ndim) + list(before.shape)
+        grown = [a for a in range(-result.ndim, 0) if a < -before.ndim or (sizes[a] == 1 != result.shape[a])]
         lower = emit(user, drop, operand, keep, sorted({*shared, *grown}))
         lower.meta.update(provenance(node))
         return lower
@@ -54,17 +51,11 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
         return None
     # For any pointwise f: f(m·x/k) = f(0) + m·(f(x/k) − f(0)).
     user = path[-1]
-    ends = [
-        emit(user, lambda t, k: t / k.clamp_min(1e-12), x, keep),
-        emit(user, lambda t: t.new_zeros(()), x),
-    ]
+    kept = emit(user, lambda t, k: t / k.clamp_min(1e-12), x, keep)
+    ends = [kept, emit(user, lambda t: t.new_zeros(()), x)]
     for previous, step in zip([node, *path], path, strict=False):
-        swapped = [
-            fx.node.map_arg(
-                (step.args, step.kwargs), ({a: a for a in step.all_input_nodes} | {previous: end}).get
-            )
-            for end in ends
-        ]
+        same = {a: a for a in step.all_input_nodes}
+        swapped = [fx.node.map_arg((step.args, step.kwargs), (same | {previous: end}).get) for end in ends]
         ends = [emit(user, step.target, *args, **kwargs) for args, kwargs in swapped]  # type: ignore[arg-type]
         for end in ends:
             end.meta.update(provenance(step))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from avp_fx.passes.editing import emit, is_random, tidy, value
+from avp_fx.passes.editing import emit, families, family, is_random, tidy, value
 from avp_fx.results.links import LinkKind
 
 aten = torch.ops.aten
@@ -24,17 +24,8 @@ _OTHER_SCALE: dict[tuple[Any, LinkKind], LinkKind] = {
     (aten.exp.default, "log_softmax"): "softmax",
     (aten.exp.default, "log_sigmoid"): "sigmoid",
 }
-_MOVES = {aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.select, aten.slice}
-_MOVES |= {
-    aten.permute,
-    aten.transpose,
-    aten.t,
-    aten.clone,
-    aten.alias,
-    aten.detach,
-    aten._to_copy,
-    aten.contiguous,
-}
+_MOVES = families("view reshape _unsafe_view squeeze unsqueeze select slice permute transpose t")
+_MOVES |= families("clone alias detach _to_copy contiguous")
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ def find_endings(graph: fx.Graph, detach: bool) -> list[Ending | None]:
 def _ending(result: fx.Node, detach: bool) -> tuple[Ending | None, fx.Node]:
     node: Any = result
     moves = []
-    while getattr(node.target, "overloadpacket", None) in _MOVES:
+    while family(node) in _MOVES:
         moves.append(node)
         node = node.args[0]
     kind = _LINKS.get(node.target)
@@ -85,11 +76,8 @@ def _ending(result: fx.Node, detach: bool) -> tuple[Ending | None, fx.Node]:
         return Ending(kind, dim, False), result
     logits = emit(result, lambda x: x.to(value(node).dtype).contiguous(), node.args[0])
     for move in reversed(moves):
-        target = (
-            aten.reshape.default
-            if move.target in (aten.view.default, aten._unsafe_view.default)
-            else move.target
-        )
+        is_view = move.target in (aten.view.default, aten._unsafe_view.default)
+        target = aten.reshape.default if is_view else move.target
         logits = emit(result, target, logits, *move.args[1:], **move.kwargs)
     return Ending(kind, dim, True), logits
 
@@ -102,6 +90,4 @@ def _moved_axis(move: fx.Node, dim: int) -> int | None:
     original = before.new_empty(before.shape)
     after = move.target(original, *value(move.args[1:]), **move.kwargs)  # type: ignore[operator]
     wanted = str((original.shape[dim], original.stride(dim)))
-    return next(
-        (axis for axis in range(after.ndim) if str((after.shape[axis], after.stride(axis))) == wanted), None
-    )
+    return next((a for a in range(after.ndim) if str((after.shape[a], after.stride(a))) == wanted), None)

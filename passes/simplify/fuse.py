@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from avp_fx.passes.editing import (
     draws,
+    family,
     is_random,
     provenance,
     random_nodes,
@@ -30,40 +31,30 @@ _JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.remaind
 
 def is_elementwise(node: fx.Node) -> bool:
     result = node.meta.get("val")
-    return (
-        is_pointwise(node.target)
-        and isinstance(result, Tensor)
-        and not draws(node)
-        and _family(node) not in _JUMPS
-    )
+    is_plain = isinstance(result, Tensor) and not draws(node) and family(node) not in _JUMPS
+    return is_pointwise(node.target) and is_plain
 
 
 def is_affine(node: fx.Node) -> bool:
     """In its random operands."""
-    if not node.meta["val"].is_floating_point() or not all(
-        x.meta["val"].is_floating_point() for x in random_operands(node)
-    ):
+    if not all(map(_is_float, (node, *random_operands(node)))):
         return False
-    if _family(node) == aten.mul:
+    if family(node) == aten.mul:
         return len(random_operands(node)) == 1
-    return node.target is line or _family(node) in _AFFINE | {aten.where, aten.masked_fill}
+    return node.target is line or family(node) in _AFFINE | {aten.where, aten.masked_fill}
 
 
-def _family(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+def _is_float(node: fx.Node) -> bool:
+    return node.meta["val"].is_floating_point()
 
 
 def fuse(graph: fx.Graph) -> None:
     roots = _roots(graph)
     order = {node: place for place, node in enumerate(graph.nodes)}
-    for end in [
-        node for node in roots if any(roots.get(user) is not roots[node] for user in value_users(node))
-    ]:
+    for end in [x for x in roots if any(roots.get(user) is not roots[x] for user in value_users(x))]:
         members, waiting = {end}, [end]
         while waiting:
-            found = {
-                x for x in random_operands(waiting.pop()) if x in roots and roots[x] is roots[end]
-            } - members
+            found = {x for x in random_operands(waiting.pop()) if roots.get(x) is roots[end]} - members
             members |= found
             waiting += found
         _fuse(sorted(members, key=order.__getitem__))
@@ -75,9 +66,7 @@ def _roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     cuts: set[fx.Node] = set()
     roots = _chains(graph, cuts)
     # A comparison has no moments, so its chain stays whole up to the step that chooses by it.
-    whole = {
-        node for node in roots if any(not x.meta["val"].is_floating_point() for x in random_operands(node))
-    }
+    whole = {node for node in roots if not all(map(_is_float, random_operands(node)))}
     inside: set[fx.Node] = set()
     for node in reversed(roots):
         if node in whole:
@@ -132,10 +121,10 @@ def _fuse(members: list[fx.Node]) -> None:
         and all(random_operands(members[0])[0] not in random_operands(node) for node in members[1:])
     ):
         members.pop(0)
-    if not members or not members[-1].meta["val"].is_floating_point():
+    if not members or not _is_float(members[-1]):
         return
     start, end = random_operands(members[0])[0], members[-1]
-    if not start.meta["val"].is_floating_point():
+    if not _is_float(start):
         return
     if len(members) == 1 and end.target in RULES and len(random_operands(end)) == 1:
         return
@@ -162,7 +151,7 @@ def _has_edge(node: fx.Node) -> bool:
 def _is_smooth(node: fx.Node) -> bool:
     if node.target is curve:
         return bool(node.kwargs["smooth"])
-    known = node.target in SMOOTH | ONE_SIGNED or _family(node) in (aten.mul, aten.pow, aten.exp, aten.gelu)
+    known = node.target in SMOOTH | ONE_SIGNED or family(node) in (aten.mul, aten.pow, aten.exp, aten.gelu)
     return known or is_affine(node)
 
 
@@ -178,7 +167,6 @@ class _Chain:
         for node, op, args, kwargs in self._calls:
             if kwargs.get("dtype") in (torch.float16, torch.bfloat16):
                 kwargs = {**kwargs, "dtype": values[0].dtype}
-            known[node] = op(
-                *fx.node.map_arg(args, known.__getitem__), **fx.node.map_arg(kwargs, known.__getitem__)
-            )  # type: ignore[operator]
+            args, kwargs = fx.node.map_arg((args, kwargs), known.__getitem__)
+            known[node] = op(*args, **kwargs)  # type: ignore[operator]
         return known[self._calls[-1][0]]

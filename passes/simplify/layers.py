@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,12 +25,9 @@ def fold_batch_norm(node: fx.Node) -> None:
     """Into the convolution before it, which saves a pass over every column."""
     if node.target != BATCH_NORM:
         return
-    conv, weight, bias, mean, var, _, eps = node.args
-    if (
-        not isinstance(conv, fx.Node)
-        or conv.target != aten.convolution.default
-        or only_user(conv) is not node
-    ):
+    settings: Any = node.args
+    conv, weight, bias, mean, var, _, eps = settings
+    if getattr(conv, "target", None) != aten.convolution.default or only_user(conv) is not node:
         return
     if arguments(conv)["transposed"] or any(map(is_random, (*conv.args[1:3], weight, bias))):
         return
@@ -37,11 +35,8 @@ def fold_batch_norm(node: fx.Node) -> None:
     def folded(x: Tensor, kernel: Tensor, offset: Tensor | None, *norm: Any) -> Any:
         scale, shift = (part.to(kernel.dtype) for part in batch_norm_as_affine(*norm))
         kernel = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
-        return (
-            aten.convolution.default(
-                x, kernel, shift if offset is None else shift + offset * scale, *conv.args[3:]
-            ),
-        )
+        bias = shift if offset is None else shift + offset * scale
+        return (aten.convolution.default(x, kernel, bias, *conv.args[3:]),)
 
     node.meta.update(provenance(conv))
     replace(node, emit(node, folded, *conv.args[:3], weight, bias, mean, var, eps))
@@ -61,9 +56,8 @@ def convolve_fixed_apart(node: fx.Node) -> None:
         kernels = kernel.split([part.shape[1] for part in parts], 1)
 
         def convolved(random: bool, bias: Tensor | None) -> Tensor:
-            x, w = (
-                [t for t, kind in zip(ts, varies, strict=True) if kind == random] for ts in (parts, kernels)
-            )
+            chosen = [kind == random for kind in varies]
+            x, w = list(compress(parts, chosen)), list(compress(kernels, chosen))
             x_whole = x[0] if len(x) == 1 else torch.cat(x, 1)
             return aten.convolution.default(x_whole, torch.cat(w, 1), bias, *node.args[3:])
 
@@ -86,9 +80,8 @@ def unpool_by_chance(node: fx.Node) -> None:
     rectified = x.target == aten.relu.default
 
     def unpooled(values: Tensor, x: Tensor, size: Sequence[int]) -> Tensor:
-        return selecting.unpool_to_winner(
-            values, x[..., None] if added else x, [*kernel, *[1] * added], size, rectified
-        )
+        x = x[..., None] if added else x
+        return selecting.unpool_to_winner(values, x, [*kernel, *[1] * added], size, rectified)
 
     replace(node, emit(node, unpooled, values, x.args[0] if rectified else x, size))
 
@@ -108,8 +101,6 @@ def pool_dropped(node: fx.Node) -> None:
         return
     x, keep, shared = dropped.args
     space, window = MAX_POOLS[node.target], list(arguments(node).values())[1:]
-    if (
-        not set(range(-space, 0)) & set(shared)
-        and math.prod(per_axis(window[0], space)) <= _WIDEST_DROPPED_WINDOW
-    ):
+    narrow = math.prod(per_axis(window[0], space)) <= _WIDEST_DROPPED_WINDOW
+    if narrow and not set(range(-space, 0)) & set(shared):
         replace(node, emit(node, selecting.pool_after_dropout, dropped, x, keep, space, *window))

@@ -20,15 +20,9 @@ def one_pick_per_row(node: fx.Node) -> None:
     x, indices = node.args[0], node.args[1]
     if not isinstance(indices, list) or len(indices) != 2 or None in indices or is_random(indices[1]):
         return
-    counts = indices[0].target == aten.arange.default and value(indices[1]).dtype in (
-        torch.int32,
-        torch.int64,
-    )
-    if (
-        not counts
-        or expression(value(indices[0]).shape[0]) != expression(value(x).shape[0])
-        or value(indices[1]).ndim > 1
-    ):
+    rows, picks = value(indices)
+    counts = indices[0].target == aten.arange.default and picks.dtype in (torch.int32, torch.int64)
+    if not counts or expression(rows.shape[0]) != expression(value(x).shape[0]) or picks.ndim > 1:
         return
 
     def gathered(x: Tensor, picks: Tensor) -> Tensor:
@@ -47,12 +41,8 @@ def rms_norms(node: fx.Node) -> None:
         total = _operand(scale, root)
         mean = _operand(total, aten.add.Tensor)
         square = _operand(mean, aten.mean.dim)
-        if (
-            square is None
-            or not isinstance(total.args[1], float)
-            or total.kwargs
-            or not arguments(mean)["keepdim"]
-        ):
+        plain = square is not None and isinstance(total.args[1], float) and not total.kwargs
+        if not plain or not arguments(mean)["keepdim"]:
             continue
         if (square.target, square.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x))):
             axes = reduced_axes(value(x), mean.args[1])
@@ -66,9 +56,8 @@ def _operand(node: Any, op: Any) -> Any:
 
 def random_biases(node: fx.Node) -> None:
     """A Bayesian layer's bias, as a sum of its own."""
-    if node.target not in (aten.linear.default, aten.convolution.default) or not is_random(
-        arguments(node)["bias"]
-    ):
+    is_layer = node.target in (aten.linear.default, aten.convolution.default)
+    if not is_layer or not is_random(arguments(node)["bias"]):
         return
 
     def added(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Tensor:
@@ -80,8 +69,7 @@ def random_biases(node: fx.Node) -> None:
 
 def skip_identity(node: fx.Node) -> None:
     x: Any = node.args[0] if node.args else None
-    if node.target in (aten.clone.default, aten.alias.default) or (
-        node.target == aten._to_copy.default
-        and (value(x).dtype, value(x).device) == (value(node).dtype, value(node).device)
-    ):
+    is_cast = node.target == aten._to_copy.default
+    is_idle = is_cast and (value(x).dtype, value(x).device) == (value(node).dtype, value(node).device)
+    if is_idle or node.target in (aten.clone.default, aten.alias.default):
         replace(node, x)

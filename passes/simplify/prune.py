@@ -12,6 +12,7 @@ from avp_fx.passes.simplify.fuse import is_elementwise
 from avp_fx.rules.noise import DROP
 
 aten = torch.ops.aten
+_Place = tuple[int, int]
 
 
 def prune(graph: fx.Graph) -> None:
@@ -20,7 +21,7 @@ def prune(graph: fx.Graph) -> None:
             replace(node, node.args[0])
     tidy(graph)
     # For a node whose users all read one place: its axis, from the right, and its index.
-    places: dict[fx.Node, tuple[int, int]] = {}
+    places: dict[fx.Node, _Place] = {}
     for node in reversed(random_nodes(graph)):
         wanted = {_place_read(user, node, places) for user in value_users(node)}
         if len(wanted) == 1 and (place := wanted.pop()) and _keeps_apart(node, place[0]):
@@ -41,9 +42,7 @@ def prune(graph: fx.Graph) -> None:
     tidy(graph)
 
 
-def _place_read(
-    user: fx.Node, node: fx.Node, places: dict[fx.Node, tuple[int, int]]
-) -> tuple[int, int] | None:
+def _place_read(user: fx.Node, node: fx.Node, places: dict[fx.Node, _Place]) -> _Place | None:
     if user.target == aten.select.int and isinstance(user.args[2], int):
         dim: Any = user.args[1]
         return dim % value(node).ndim - value(node).ndim, user.args[2]
