@@ -14,9 +14,11 @@ from avp_fx.core.errors import OptionError
 from avp_fx.results.result import Moments
 
 _MOST_POINTS = 5000
+_Where = Axes | None
+_Points = tuple[Tensor, Tensor] | None
 
 
-def _axes(ax: Axes | None, width: float) -> tuple[Any, Axes]:
+def _axes(ax: _Where, width: float) -> tuple[Any, Axes]:
     return (ax.figure, ax) if ax is not None else plt.subplots(figsize=(width, 4), layout="constrained")
 
 
@@ -25,12 +27,7 @@ def _values(tensor: Tensor) -> Any:
 
 
 def band(
-    x: Tensor,
-    result: Moments,
-    *,
-    level: float = 0.95,
-    data: tuple[Tensor, Tensor] | None = None,
-    ax: Axes | None = None,
+    x: Tensor, result: Moments, *, level: float = 0.95, data: _Points = None, ax: _Where = None
 ) -> Figure:
     """The mean and interval of one output against one input, and the points `data` = (inputs, targets)."""
     if x.numel() != result.mean.numel():
@@ -84,7 +81,7 @@ def uncertainty_map(
     return figure
 
 
-def agreement(report: Report, *, ax: Axes | None = None) -> Figure:
+def agreement(report: Report, *, ax: _Where = None) -> Figure:
     """The propagated deviations against the sampled ones, from `avp_fx.check`."""
     figure, ax = _axes(ax, 4.2)
     every = len(report.std) // _MOST_POINTS + 1
@@ -98,7 +95,7 @@ def agreement(report: Report, *, ax: Axes | None = None) -> Figure:
 
 
 def reliability(
-    result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 10, ax: Axes | None = None
+    result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 10, ax: _Where = None
 ) -> Figure:
     """Accuracy against confidence for integer labels; for floating-point ones, the coverage of intervals."""
     figure, ax = _axes(ax, 4.2)

@@ -1,33 +1,33 @@
 """The passes, in the order in which they run. At debug level, the logger prints the graph after each."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from torch import fx
 
 from avp_fx.core import precision
-from avp_fx.core.memory import require_memory
 from avp_fx.core.options import Options
 from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
 from avp_fx.passes.analysis.binding import bind_rules
-from avp_fx.passes.analysis.cost import Work, forward_work, largest_fixed
+from avp_fx.passes.analysis.cost import Work, forward_work
 from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.analysis.memory import Footprint, require_memory
 from avp_fx.passes.analysis.noise_graph import noise_graph
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.editing import is_random, random_nodes, share_repeats, tidy, value
 from avp_fx.passes.lower.fold import fold_constants
 from avp_fx.passes.lower.narrow import narrow
 from avp_fx.passes.lower.prefix import Prefix, fixed_part
-from avp_fx.passes.lower.propagate import Propagation
-from avp_fx.passes.lower.rewrite import rewrite
+from avp_fx.passes.lower.rewrite import Propagation, rewrite
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
 from avp_fx.passes.simplify import dropout, layers, patterns
 from avp_fx.passes.simplify.decompose import decompose
-from avp_fx.passes.simplify.endings import Output, find_endings
+from avp_fx.passes.simplify.endings import Ending, find_endings
 from avp_fx.passes.simplify.fuse import fuse
 from avp_fx.passes.simplify.prune import prune
 
@@ -46,7 +46,8 @@ class Compilation:
     bfloat16: bool = True
     """Whether approximate columns may be rounded; after `narrow`, whether they are."""
     forward: Work = field(init=False)
-    outputs: list[Output] = field(init=False)
+    dtypes: list[Any] = field(init=False)
+    endings: list[Ending | None] = field(init=False)
     facts: Dependence = field(init=False)
     prefix: Prefix = field(init=False)
     decision: Decision = field(init=False)
@@ -91,19 +92,15 @@ def _count_forward(state: Compilation) -> None:
 
 
 def _detach_endings(state: Compilation) -> None:
-    graph = state.module.graph
-    dtypes = [example.dtype for example in value(graph.output_node().args[0])]
-    endings = find_endings(graph, detach=state.options.method == "moments")
-    state.outputs = [Output(*parts) for parts in zip(dtypes, endings, strict=True)]
+    state.dtypes = [example.dtype for example in value(state.module.graph.output_node().args[0])]
+    state.endings = find_endings(state.module.graph, detach=state.options.method == "moments")
 
 
 def _analyse(state: Compilation) -> None:
     results: Any = state.module.graph.output_node().args[0]
     bound = bind_rules(state.module.graph, state.options.method)
     state.facts = Dependence(bound, list(filter(is_random, results)))
-
-
-def _split_prefix(state: Compilation) -> None:
+    # Before the plan, which may fix a size that the prefix must still define.
     state.prefix = fixed_part(state.module)
 
 
@@ -113,7 +110,8 @@ def _plan(state: Compilation) -> None:
 
 
 def _rewrite(state: Compilation) -> None:
-    state.propagation = Propagation(state.prefix, state.facts, state.decision.design, state.outputs)
+    design = state.decision.design
+    state.propagation = Propagation(state.prefix, state.facts, design, state.endings, state.dtypes)
     state.traced, state.results = rewrite(state.propagation)
     state.module = state.traced
 
@@ -128,7 +126,7 @@ def _narrow(state: Compilation) -> None:
 
 def _fold(state: Compilation) -> None:
     # Folding builds constants such as an identity matrix, whose size no batch changes.
-    require_memory(largest_fixed(state.module.graph), state.device, state.options)
+    require_memory(Footprint(state.module.graph).at({})[1], state.device, state.options)
     frozen = dict(enumerate(state.captured.weights())) if state.frozen else {}
     state.module = fold_constants(state.module, frozen)
 
@@ -157,7 +155,6 @@ PASSES: list[tuple[str, Pass]] = [
     ("decompose", _on_graph(decompose)),
     ("fuse", _on_graph(fuse)),
     ("analyse", _analyse),
-    ("split off the prefix", _split_prefix),
     ("plan", _plan),
     ("rewrite", _rewrite),
     ("narrow", _narrow),
@@ -166,8 +163,7 @@ PASSES: list[tuple[str, Pass]] = [
 
 
 def run_passes(state: Compilation, start: str | None = None) -> Compilation:
-    names: Sequence[str] = [name for name, _ in PASSES]
-    for name, run in PASSES[names.index(start) if start else 0 :]:
+    for name, run in dropwhile(lambda named: start not in (None, named[0]), PASSES):
         run(state)
         log.debug("After %s:\n%s", name, state.module.graph)
     return state

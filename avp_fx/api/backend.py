@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -116,10 +117,10 @@ def compile_graph(
                 f'The "avp" backend has no option {sorted(unknown)}. It takes cov, rank, method and compile.'
             )
         _require_whole_and_noisy(module)
-        net = _FromDynamo(_Graph(module), Options(**settings), compiles)
+        net = _FromDynamo(_Graph(module), Options(**settings), compiles, None, None)
     except AvpError as error:
         # Dynamo would wrap what is raised here, so the call raises it.
-        return _raising(error)
+        return partial(_raise, error)
     graph = net.model
 
     def run(*values: Any) -> list[Any]:
@@ -137,11 +138,8 @@ def _carrier(result: Tensor | Moments, varies: bool) -> Tensor:
     return Uncertain(result) if varies else result.mean
 
 
-def _raising(error: AvpError) -> Callable[..., NoReturn]:
-    def run(*_: Any) -> NoReturn:
-        raise error
-
-    return run
+def _raise(error: AvpError, *_: Any) -> NoReturn:
+    raise error
 
 
 def _require_whole_and_noisy(module: fx.GraphModule) -> None:

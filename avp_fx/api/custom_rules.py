@@ -1,22 +1,17 @@
 """`register_rule`: how users add an operator."""
 
-from collections.abc import Callable
-
 import sympy
-from torch import Tensor
 
 from avp_fx.core.errors import OptionError
-from avp_fx.core.private import CustomOpDef, OpOverload, OpOverloadPacket
+from avp_fx.core.layout import Map
+from avp_fx.core.private import Operator
 from avp_fx.rules import registry
 from avp_fx.rules.pointwise import from_formula, from_function, matcher
+from avp_fx.rules.registry import Rule
 
 
 def register_rule(
-    op: OpOverload | OpOverloadPacket | CustomOpDef,
-    formula: sympy.Expr | Callable[..., Tensor] | None = None,
-    *,
-    rule: registry.Rule | None = None,
-    replace: bool = False,
+    op: Operator, formula: sympy.Expr | Map | None = None, *, rule: Rule | None = None, replace: bool = False
 ) -> None:
     """Teaches avp_fx an operator, for every model captured from now on.
 
@@ -24,7 +19,7 @@ def register_rule(
     with the operator's signature, or the operator itself, which declares it pointwise in its first
     argument. `rule` gives the whole propagation step instead (see `avp_fx.rules.step`).
     """
-    if not isinstance(op, OpOverload | OpOverloadPacket | CustomOpDef):
+    if not isinstance(op, Operator):
         raise OptionError(
             f"{op!r} is not an operator. Pass one from torch.ops or torch.library.custom_op; a plain "
             "Python function or module needs no rule, as capture looks inside it."

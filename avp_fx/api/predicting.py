@@ -1,6 +1,6 @@
 """`predict`: a whole data set in one call."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from avp_fx.core.errors import OptionError
+from avp_fx.core.options import Select
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import split
 from avp_fx.results.result import Moments, concatenated
@@ -37,13 +38,7 @@ def batches(module: nn.Module, loader: Iterable[Any], task: str, progress: bool)
 
 
 @torch.no_grad()
-def predict(
-    net: nn.Module,
-    loader: Iterable[Any],
-    *,
-    reduce: Callable[[Any], Any] | None = None,
-    progress: bool = True,
-) -> Any:
+def predict(net: nn.Module, loader: Iterable[Any], *, reduce: Select = None, progress: bool = True) -> Any:
     """The output of `net` for every row of `loader`, on the CPU.
 
     Args:

@@ -1,11 +1,11 @@
 """`stochastic` and `monte_carlo`: one sample, and the results of `transform` by sampling."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from avp_fx.core.options import require_count
+from avp_fx.core.options import Select, require_count
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.runtime.capturing_module import CapturingModule
@@ -29,7 +29,7 @@ def monte_carlo(
     *,
     stratified: bool = True,
     compile: bool | None = None,
-    select: Callable[[Any], Any] | None = None,
+    select: Select = None,
     rates: Mapping[str, float] | None = None,
     progress: bool = False,
 ) -> MonteCarlo:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from avp_fx.core import private
 from avp_fx.core.cloning import snapshot
 from avp_fx.core.errors import AvpError
-from avp_fx.core.options import Cov, Method, Options
+from avp_fx.core.options import Cov, Method, Options, Select
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.pipeline import Compilation
@@ -21,8 +21,8 @@ from avp_fx.runtime.propagator import Propagator
 class Transformed(CapturingModule):
     """Takes the model's arguments, and returns its output with a `Moments` for each floating-point tensor."""
 
-    def __init__(self, model: nn.Module, options: Options, *settings: Any, **named: Any) -> None:
-        super().__init__(model, *settings, **named)
+    def __init__(self, model: nn.Module, options: Options, *settings: Any) -> None:
+        super().__init__(model, *settings)
         self.options = options
         self.calibration: Calibration | None = None
         self._register_hooks()
@@ -102,7 +102,7 @@ def transform(
     method: Method = "moments",
     compile: bool | None = None,
     example_inputs: Any = None,
-    select: Callable[[Any], Any] | None = None,
+    select: Select = None,
     rates: Mapping[str, float] | None = None,
 ) -> Transformed:
     """A module that returns the mean and variance of Monte-Carlo dropout on `model`, without sampling.

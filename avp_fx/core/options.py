@@ -1,5 +1,6 @@
 """The settings that `transform` and the backend share, and the checks on what users pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -10,6 +11,7 @@ from avp_fx.core.errors import OptionError
 
 Cov = Literal["auto", "lowrank", "full", "diag"]
 Method = Literal["moments", "taylor"]
+Select = Callable[[Any], Any] | None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -37,14 +36,18 @@ _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
 _FOLDERS = Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes"
 LIBRARIES = (*(f"{folder}{os.sep}" for folder in _FOLDERS), contextlib.__file__, "<eval_with_key>")
+Operator = OpOverload | OpOverloadPacket | CustomOpDef
 BatchNorm = nn.modules.batchnorm._BatchNorm
+schema = operator.attrgetter("_schema")
+core_decompositions = cache(_core_aten_decompositions_post_autograd)
+graph_module = _LazyGraphModule  # which writes its Python code only if it is run
+any_autocast, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+_selecting, _selectors = threading.Lock(), [torch._C._select_conv_backend]
+_findable: WeakValueDictionary[int, Any] = WeakValueDictionary()
+found_by_id = _findable.__getitem__
 
 
-def schema(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema
-
-
-def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverload]:
+def overloads(op: Operator) -> list[OpOverload]:
     """The overloads of an operator that write to none of their arguments."""
     if isinstance(op, CustomOpDef):
         return [op._opoverload]
@@ -57,12 +60,6 @@ def overloads(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[OpOverloa
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch itself defines the operator in terms of others."""
     return op._can_decompose()
-
-
-@cache
-def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
-    """PyTorch's own reductions of its operators to the core set."""
-    return _core_aten_decompositions_post_autograd()
 
 
 def fake_mode(values: Any) -> Any:
@@ -80,11 +77,6 @@ def trace(function: Callable[..., Any], values: Sequence[Any], like: Any, **sett
     """The graph of `function` on `values`, fakes of the same capture as `like`, in their symbolic shapes."""
     with fake_mode(like):
         return make_fx(function, **settings)(*values)
-
-
-def graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
-    """One that writes its Python code only if it is run."""
-    return _LazyGraphModule(root, graph)
 
 
 def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
@@ -184,9 +176,6 @@ def has_autograd(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
 
 
-_selecting, _selectors = threading.Lock(), [torch._C._select_conv_backend]
-
-
 def _select_unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
     shapes = input.fake_mode.shape_env if isinstance(input, FakeTensor) else None
     with shapes.suppress_guards() if shapes else contextlib.nullcontext():
@@ -205,14 +194,6 @@ def any_batch_size() -> Iterator[None]:
     finally:
         with _selecting:
             torch._C._select_conv_backend = _selectors.pop()
-
-
-any_autocast = torch._C._is_any_autocast_enabled
-no_autocast = torch._C._DisableAutocast
-
-
-_findable: WeakValueDictionary[int, Any] = WeakValueDictionary()
-found_by_id = _findable.__getitem__
 
 
 class Findable(nn.Module):
@@ -257,12 +238,11 @@ def is_module_state(placeholder: fx.Node) -> bool:
 
 def whole_stack_traces() -> Any:
     """Export would keep only the frames of functions named `forward`, and lose the line inside a helper."""
-    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, frames: _innermost(frames))
 
+    def innermost(_: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        return frames.from_list([frame for frame in frames if not frame.filename.startswith(LIBRARIES)][-1:])
 
-def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
-    own = (frame for frame in reversed(frames) if not frame.filename.startswith(LIBRARIES))
-    return traceback.StackSummary.from_list(list(islice(own, 1)))
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", innermost)
 
 
 def register_container(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:

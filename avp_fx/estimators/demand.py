@@ -71,12 +71,8 @@ class Demand:
         self.needed = set(self.column_outputs)
         for n, node in reversed(list(enumerate(self._graph.nodes))):
             asks = node.reads_correlations and self._matches_moments
-            if (
-                asks
-                or (node.masks_correlated and n not in self._fixed)
-                or n in self.needed
-                or n in self.corrected
-            ):
+            asks = asks or (node.masks_correlated and n not in self._fixed)
+            if asks or n in self.needed or n in self.corrected:
                 # The tail starts afresh from its target's covariance.
                 self.needed |= {x for x in node.operands if n not in tail or x in tail} - self.certain
 

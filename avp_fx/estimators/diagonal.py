@@ -1,28 +1,18 @@
 """Each entry's variance alone. It is exact until a step sums correlated entries, and it always runs."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from avp_fx.core.correlation import Estimate, from_matrix
 from avp_fx.core.precision import coarsely
-from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.heuristics import UNTRACKED_AXIS_ERROR
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Run
 
 
-@dataclass(frozen=True, eq=False)
 class Diagonal(Estimator):
     name = "diagonal"
-
-    @classmethod
-    def obstacle(cls, design: Design) -> str:
-        return ""
-
-    @classmethod
-    def offers(cls, design: Design) -> Iterator[Design]:
-        yield design.plus(cls())
 
     @classmethod
     def error_without(cls, design: Design) -> float:

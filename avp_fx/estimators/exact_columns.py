@@ -13,9 +13,8 @@ from torch import Tensor
 from avp_fx.core.layout import Map, stored_like
 from avp_fx.core.numerics import root, with_columns
 from avp_fx.estimators.belief import Belief, Part
-from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.heuristics import MOST_LOW_RANK_COLUMNS, doubling_prefixes
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.run import Run
 
 
@@ -69,9 +68,8 @@ class ExactColumns(Estimator):
         return "low-rank" if None in design.arriving[n] else "full", "each source has columns of its own"
 
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
-        if not (
-            widths := [stack.shape[0] for x in operands if (stack := x.columns_of(self.name)) is not None]
-        ):
+        widths = [stack.shape[0] for x in operands if (stack := x.columns_of(self.name)) is not None]
+        if not widths:
             return belief
         width: Any = reduce(torch.sym_max, widths)  # type: ignore[arg-type]
         return belief.with_part(self.name, Factor(run.linear[n].push(*(_padded(x, width) for x in operands))))

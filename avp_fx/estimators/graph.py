@@ -123,7 +123,6 @@ class NoiseGraph:
     @cached_property
     def diagonal_outputs(self) -> set[int]:
         """The outputs that need no columns: their entries, or the inputs of their matrix, are independent."""
-
         hard = {n for n, node in enumerate(self.nodes) if node.breaks_diagonal or node.reads_correlations}
         fit = (n for n in self.outputs if not self.nodes[n].correlated_axes or self.nodes[n].matrix_axis)
         return {n for n in fit if hard.isdisjoint(self.upstream([n]))}

@@ -24,7 +24,7 @@ ERROR_OF_A_FIT = 1e-4
 # Gives an exact plan a score, so that the cheapest of them wins.
 LEAST_ERROR = 1e-5
 # At the least rank below. Between layers a sketch only tells each nonlinearity how wide its input is.
-SKETCH_ERRORS, SUBSPACE_ERROR = {"outputs": 0.02, "hidden": 0.002}, 0.001
+OUTPUT_SKETCH_ERROR, HIDDEN_SKETCH_ERROR, SUBSPACE_ERROR = 0.02, 0.002, 0.001
 # Once all masks have exact columns, a sketch holds only what the nonlinearities add.
 LEAST_SKETCHED_SHARE = 0.1
 # A linear model overshoots where a deep network saturates. The quadrature takes out most of that.
@@ -32,6 +32,8 @@ SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
 # Times 1 / (n³ p (1 − p)), for a Gaussian fitted to a sum of n masks. A lone mask does far less harm: it
 # switches a residual branch, in which the network is nearly linear.
 FEW_MASKS_ERROR, LONE_MASK_ERROR = 8, 0.04
+# Stands for a rate that is a tensor, on whose value no plan may depend.
+USUAL_RATE = 0.1
 # Times p², for taking the effects of single drops to add.
 JOINT_DROPS_ERROR = 0.4
 # Probabilities are integrated less well over many columns than over a small matrix, and more slowly.

@@ -28,12 +28,12 @@ class Estimator:
     @classmethod
     def obstacle(cls, design: "Design") -> str:
         """Why it does not apply to what `design` leaves to do. Empty if it applies."""
-        raise NotImplementedError
+        return ""
 
     @classmethod
     def offers(cls, design: "Design") -> Iterator["Design"]:
         """`design` with an instance added, for each setting that is worth comparing."""
-        raise NotImplementedError
+        yield design.plus(cls())
 
     @classmethod
     def error_without(cls, design: "Design") -> float:

@@ -15,8 +15,7 @@ from itertools import product
 import torch
 
 from avp_fx.estimators import heuristics
-from avp_fx.estimators.demand import SourceKey
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning
 from avp_fx.estimators.run import Joint, Run
 

@@ -11,9 +11,9 @@ Masks are skewed, and so is t. With m₃ and m₄ its moments, its three-point G
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,17 +21,14 @@ from torch import Tensor
 from avp_fx.core.numerics import TINY, root, with_columns
 from avp_fx.core.rows import Rows
 from avp_fx.estimators import heuristics
-from avp_fx.estimators.belief import Belief
-from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning
 from avp_fx.estimators.run import Joint, Run
 from avp_fx.estimators.source import Source
 from avp_fx.estimators.sweeps import paths_to_outputs
 
 
-@dataclass(frozen=True, eq=False)
 class Quadrature(Estimator):
     name = "quadrature"
 
@@ -91,8 +88,7 @@ def _can_saturate(design: Design, ends: Iterable[int]) -> bool:
     return design.matches_moments and any(design.graph.nodes[n].breaks_diagonal for n in before)
 
 
-@dataclass(frozen=True)
-class _GaussRule:
+class _GaussRule(NamedTuple):
     """The outer two points of t's rule. Tensors are (cases or columns, *rows, 1 or K)."""
 
     sides: Conditioning
@@ -126,18 +122,16 @@ class _GaussRule:
         return Joint(torch.cat([sides, inferred]), rest).mixed(torch.cat([self.weights, middle]))
 
 
-def _counted_twice(
-    fresh: Tensor, operands: list[tuple[Belief, Belief]], cotangent: Tensor, rows: Rows
-) -> Any:
+def _counted_twice(fresh: Tensor, pairs: list[tuple[Belief, Belief]], cotangent: Tensor, rows: Rows) -> Any:
     """The part of a narrow nonlinearity's fresh variance that t causes, which the sides show again.
 
-    `operands` are the first pass's and the sides'.
+    `pairs` hold each operand's belief in the first pass and on the sides.
     """
     size = math.prod(rows.block)
-    alike = all(whole.mean.shape == fresh.shape for whole, _ in operands)
+    alike = all(whole.mean.shape == fresh.shape for whole, _ in pairs)
     if not isinstance(size, int) or size > heuristics.WIDEST_NARROW_LAYER or not alike:
         return 0.0
-    shares = [(1 - side.var[:1] / (whole.var + TINY)).clamp(0, 1) for whole, side in operands]
+    shares = [(1 - side.var[:1] / (whole.var + TINY)).clamp(0, 1) for whole, side in pairs]
     return Source(fresh * shares[0] * shares[-1], rows).gram(cotangent)
 
 

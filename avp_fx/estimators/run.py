@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,15 +10,12 @@ from torch import Tensor
 from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
-from avp_fx.estimators.belief import Belief
-from avp_fx.estimators.demand import SourceKey
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
 
 
-@dataclass(frozen=True)
-class Joint:
+class Joint(NamedTuple):
     """The moments of the K entries that a design's targets have in each row."""
 
     mean: Tensor

@@ -23,9 +23,8 @@ from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.probes import probes
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.belief import Belief, Part
-from avp_fx.estimators.demand import SourceKey
 from avp_fx.estimators.graph import Pooling
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.run import Run
 
 _RESAMPLERS = {
@@ -79,7 +78,8 @@ class Sketch(Estimator):
         reach = {n: 1 + len(carriers) - bisect_left(carriers, n) for n in sites}
         held = sum(reach[key.node] for key in design.trackers if key.is_site and key not in self.sources)
         share = max(1 - held / sum(reach.values()), heuristics.LEAST_SKETCHED_SHARE)
-        whole = heuristics.SKETCH_ERRORS["outputs" if _sketched_outputs(design) else "hidden"]
+        outputs = len(_sketched_outputs(design)) / len(design.graph.outputs)
+        whole = outputs * heuristics.OUTPUT_SKETCH_ERROR + (1 - outputs) * heuristics.HIDDEN_SKETCH_ERROR
         return whole * share * heuristics.error_left(self.rank, self.least)
 
     def reason(self, design: Design) -> str:

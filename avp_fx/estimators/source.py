@@ -1,7 +1,7 @@
 """Independent noise that enters the graph at one node."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from avp_fx.core.precision import coarse, fine
 from avp_fx.core.rows import Rows
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """Independent standard variables, and how the node responds to them.
 
     With `loadings` (layers, cases, *shape), each layer has its own variables, one for all the

@@ -9,7 +9,7 @@ carries their covariance on as exact columns.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,16 +18,14 @@ from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
-from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
-from avp_fx.estimators.interface import Design, Estimator
+from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Joint, Run
 
 
-@dataclass(frozen=True, eq=False)
 class Sweeps(Estimator):
     name = "sweeps"
 
@@ -115,9 +113,8 @@ def _count(design: Design) -> int:
 
 def paths_to_outputs(graph: NoiseGraph) -> list[list[int]]:
     """From a target to each output whose covariance the diagonal cannot give whole, narrowest first."""
-    wanting = (
-        n for n in graph.outputs if n not in graph.diagonal_outputs or graph.nodes[n].correlated_axes > 1
-    )
+    partial = {n for n in graph.diagonal_outputs if graph.nodes[n].correlated_axes > 1}
+    wanting = (n for n in graph.outputs if n in partial or n not in graph.diagonal_outputs)
     return sorted((_path(graph, n) for n in wanting), key=lambda path: graph.nodes[path[0]].entries)
 
 

@@ -39,10 +39,8 @@ class Calibration(Stored, nn.Module):
         return result.scaled(std=self.scale).with_noise(self.noise_var, self.scores)
 
     def extra_repr(self) -> str:
-        named = self.named_buffers()
-        return ", ".join(
-            f"{name}={x.tolist()}" if x.numel() <= 8 else f"{len(x)} {name}" for name, x in named
-        )
+        shown = {name: x.tolist() if x.numel() <= 8 else list(x.shape) for name, x in self.named_buffers()}
+        return ", ".join(f"{name}={x}" for name, x in shown.items())
 
 
 def restored(state: Mapping[str, Tensor], prefix: str, device: torch.device | None) -> Calibration | None:

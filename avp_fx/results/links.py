@@ -44,19 +44,17 @@ def logit_points(
     return count, (mean + deviation for deviation in correlation.deviations(var, dim, count))
 
 
-def through_sigmoid(kind: LinkKind, mean: Tensor, var: Tensor, correlation: Correlation) -> Estimate:
+def through_sigmoid(kind: LinkKind, _: Any, mean: Tensor, var: Tensor, correlation: Correlation) -> Estimate:
     value, slope, fresh = gaussian.integrated(lambda x: FUNCTIONS[kind](x, None), mean, var, 32, False)
     return value, slope.square() * var + fresh, correlation.times(slope)
 
 
-def through_softmax(
-    kind: LinkKind, dim: int, mean: Tensor, var: Tensor, correlation: Correlation
-) -> Estimate:
+def through_softmax(kind: LinkKind, dim: Any, mean: Tensor, var: Tensor, given: Correlation) -> Estimate:
     function = FUNCTIONS[kind]
-    independent = tuple(axis for axis in correlation.independent if axis != dim)
+    independent = tuple(axis for axis in given.independent if axis != dim)
     dense = len(independent) == mean.ndim - 1 and mean.shape[dim] <= _MOST_CLASSES_FOR_GRAM
     centre = function(mean, dim)
-    count, batches = logit_points(mean, var, correlation, dim)
+    count, batches = logit_points(mean, var, given, dim)
     shift = power = gram = mean.new_zeros(())
     columns: list[Tensor] = []
     for points in batches:

@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, distributions
@@ -20,6 +20,8 @@ from avp_fx.core.structure import Leaf
 from avp_fx.core.tables import Table
 from avp_fx.results import classification, links
 from avp_fx.results.links import LinkKind
+
+_Noise: TypeAlias = "Moments | Tensor | float | None"
 
 
 @dataclass(frozen=True)
@@ -125,12 +127,7 @@ class Moments(Leaf):
         """The fourth central moment: that of the samples, if there are any, and otherwise a Gaussian's."""
         return self._structure.fourth_moment(self.var)
 
-    def with_aleatoric(
-        self,
-        var: "Moments | Tensor | float | None" = None,
-        *,
-        log_var: "Moments | Tensor | float | None" = None,
-    ) -> "Moments":
+    def with_aleatoric(self, var: _Noise = None, *, log_var: _Noise = None) -> "Moments":
         """With independent observation noise of this (log-)variance. An uncertain one is averaged over."""
         if (var is None) == (log_var is None):
             raise OptionError("Give with_aleatoric either var or log_var, and not both.")
@@ -157,10 +154,8 @@ class Moments(Leaf):
     def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
         """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
         logits = widened(self.mean), self._epistemic, self._structure
-        found = (
-            links.through_sigmoid(kind, *logits) if dim is None else links.through_softmax(kind, dim, *logits)
-        )
-        mean, var, correlation = found
+        through = links.through_sigmoid if dim is None else links.through_softmax
+        mean, var, correlation = through(kind, dim, *logits)
         return Moments.trusted(mean.to(self.mean.dtype), var, correlation, Link(kind, dim, self))
 
     def marked(self, link: Link) -> "Moments":
@@ -310,10 +305,10 @@ class Moments(Leaf):
     def __getitem__(self, index: Any) -> "Moments":
         mean, var = self.mean[index], self._epistemic[index]
         indices = index if isinstance(index, tuple) else [index]
-        plain = self._correlation is None and all(
-            isinstance(i, int | slice | None) or i is ... for i in indices
+        plain = all(isinstance(i, int | slice | None) or i is ... for i in indices)
+        correlation = (
+            None if plain and self.is_independent else self._structure.indexed(index, self._epistemic)
         )
-        correlation = None if plain else self._structure.indexed(index, self._epistemic)
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
         link = self._link and self._indexed_link(self._link, index)
         return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores)
@@ -328,15 +323,12 @@ class Moments(Leaf):
         """Like `Tensor.to`. Variances stay in at least float32."""
         mean = self.mean.to(*args, **kwargs)
         dtype = widened(mean.new_empty(0)).dtype
-        moved = self._mapped(lambda t: t.to(mean.device, dtype if t.is_floating_point() else None))
+        moved = pytree.tree_map(lambda t: t.to(mean.device, dtype if t.is_floating_point() else None), self)
         moved.mean = mean
         return moved
 
     def detach(self) -> "Moments":
-        return self._mapped(Tensor.detach)
-
-    def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Moments":
-        return pytree.tree_map_only(Tensor, function, self)
+        return pytree.tree_map(Tensor.detach, self)
 
     def __repr__(self) -> str:
         fields = {"mean": self.mean, "std": self.std}

@@ -11,10 +11,8 @@ from torch import Tensor
 from avp_fx.core import gaussian
 from avp_fx.core.gaussian import Matched
 from avp_fx.rules.pointwise import Formula, X, from_formula, from_function, matched
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Refusal, Step
-
-aten = torch.ops.aten
 
 
 def _clamp(min: float | None = None, max: float | None = None) -> Any:

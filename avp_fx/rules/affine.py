@@ -10,10 +10,8 @@ from torch import Tensor
 
 from avp_fx.core.layout import Map
 from avp_fx.rules.movement import without
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Refusal, Step, aligned, lead, lifted, linear, randoms, require_fixed
-
-aten = torch.ops.aten
 
 
 def broadcast_shape(*arguments: Any) -> Sequence[int]:
@@ -74,9 +72,12 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
     return linear(operands, reads, chosen(False), chosen(False), chosen(True), adds_operands=False)
 
 
-rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor, pointwise=True)(
-    lambda x, mask, value: _where(mask, value, x)
-)
+_FILLS = aten.masked_fill.Scalar, aten.masked_fill.Tensor
+rule(*_FILLS, pointwise=True)(lambda x, mask, value: _where(mask, value, x))
+
+
+def weighted_along(weights: Tensor, axis: int, keepdim: bool = False) -> tuple[Map, Map]:
+    return lambda d: (weights * d).sum(axis, keepdim), lambda v: (weights.square() * v).sum(axis, keepdim)
 
 
 def reduced_axes(x: Random | Tensor, dims: int | Sequence[int] | None) -> list[int]:

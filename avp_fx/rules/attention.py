@@ -1,26 +1,22 @@
 """Fused attention, spelled out so that its dropout and its softmax get their own rules."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from avp_fx.rules.registry import decomposition
+from avp_fx.rules.step import with_defaults
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
 @decomposition(ATTENTION)
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, *settings: Any, scale: Any = None, enable_gqa: bool = False
 ) -> Tensor:
+    attn_mask, dropout_p, is_causal = with_defaults(settings, None, 0.0, False)
     if enable_gqa:
         key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)

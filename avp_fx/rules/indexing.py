@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from avp_fx.rules.movement import merges, moves
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Reads, Refusal, Step, aligned, lead, randoms, require_fixed
-
-aten = torch.ops.aten
 
 
 @rule(aten.index_select.default)

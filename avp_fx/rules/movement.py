@@ -11,21 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.layout import Map, batched
-from avp_fx.rules.registry import decomposition, rule
-from avp_fx.rules.step import (
-    Random,
-    Reads,
-    Refusal,
-    Step,
-    aligned,
-    lead,
-    lifted,
-    linear,
-    randoms,
-    require_fixed,
-)
-
-aten = torch.ops.aten
+from avp_fx.rules import step
+from avp_fx.rules.registry import aten, decomposition, rule
+from avp_fx.rules.step import Random, Reads, Refusal, Step, aligned, lead, linear, randoms
 
 
 def moves(x: Random, reads: Reads, move: Map, mean: Map | None = None) -> Step:
@@ -102,13 +90,13 @@ rule(aten.t)(lambda x: _transpose(x, 0, -1))
 
 @rule(aten.expand)
 def _expand(x: Random, size: Sequence[int], implicit: bool = False) -> Step:
-    return moves(x, aligned(x), lambda t: lifted(x, len(size))(t).expand(*lead(t, x), *size))
+    return moves(x, aligned(x), lambda t: step.lifted(x, len(size))(t).expand(*lead(t, x), *size))
 
 
 @rule(aten.repeat)
 def _repeat(x: Random, repeats: Sequence[int]) -> Step:
     reads = aligned(x, [axis for axis in range(-x.ndim, 0) if repeats[axis] != 1], summed=())
-    return moves(x, reads, lambda t: lifted(x, len(repeats))(t).repeat(*[1] * len(lead(t, x)), *repeats))
+    return moves(x, reads, lambda t: step.lifted(x, len(repeats))(t).repeat(*[1] * len(lead(t, x)), *repeats))
 
 
 def without(x: Random, axes: Sequence[int], summed: Sequence[int] = ()) -> Reads:
@@ -123,11 +111,11 @@ def _select(x: Random, dim: int, index: int) -> Step:
 
 
 @rule(aten.slice.Tensor)
-def _slice(x: Random, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Step:
+def _slice(x: Random, dim: int = 0, start: int | None = None, end: int | None = None, jump: int = 1) -> Step:
     axis = x.axis(dim)
     whole = all(isinstance(n, int | None) for n in (start, end)) and not start and (end or 2**62) >= 2**62
-    reads = aligned(x, renumbered=[] if whole and step == 1 and end != 0 else [axis])
-    return moves(x, reads, lambda t: aten.slice.Tensor(t, axis, start, end, step))
+    reads = aligned(x, renumbered=[] if whole and jump == 1 and end != 0 else [axis])
+    return moves(x, reads, lambda t: aten.slice.Tensor(t, axis, start, end, jump))
 
 
 @rule(aten.flip)
@@ -155,12 +143,12 @@ def _diagonal(x: Random, offset: int = 0, first: int = 0, second: int = 1) -> St
 
 
 @rule(aten.unfold)
-def _unfold(x: Random, dim: int, size: int, step: int) -> Step:
+def _unfold(x: Random, dim: int, size: int, jump: int) -> Step:
     axis = x.axis(dim)
     carried = {other - 1: other for other in range(-x.ndim, 0) if other != axis}
-    if step >= size:
+    if jump >= size:
         carried |= {axis - 1: axis, -1: axis}
-    return moves(x, Reads(carried, frozenset([axis - 1, -1])), lambda t: t.unfold(axis, size, step))
+    return moves(x, Reads(carried, frozenset([axis - 1, -1])), lambda t: t.unfold(axis, size, jump))
 
 
 for _triangle in (aten.tril.default, aten.triu.default):
@@ -280,5 +268,5 @@ def unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor
 
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _unpool(x: Random, indices: Tensor, size: Sequence[int], *_: Any) -> Step:
-    require_fixed(index=indices)
+    step.require_fixed(index=indices)
     return moves(x, aligned(x, range(-len(size), 0), summed=()), lambda t: unpooled(t, indices, size))

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,10 @@ from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY
 from avp_fx.estimators.linearization import Linearization
-from avp_fx.rules.affine import reduced_axes
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.affine import reduced_axes, weighted_along
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Step, aligned
 
-aten = torch.ops.aten
 _GAP_POINTS = 10
 
 
@@ -97,7 +96,7 @@ def batch_norm_as_affine(weight: Any, bias: Any, mean: Tensor, var: Tensor, eps:
     return scale, _affine(-mean * scale, None, bias)
 
 
-def _by_statistics(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes: Any, eps: float) -> Tensor:
+def _by_statistics(x: Tensor, axes: Any, eps: float, weight: Any, bias: Any, mean: Any, var: Any) -> Tensor:
     """Normalises over `axes`, or with None by the running statistics."""
     if axes is None:
         scale, shift = batch_norm_as_affine(weight, bias, mean, var, eps)
@@ -105,33 +104,28 @@ def _by_statistics(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, axes:
     return _affine(normalise(x, axes, eps, True), weight, bias, x.ndim - 2)
 
 
-@decomposition(aten.instance_norm.default)
-def _instance_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool
-) -> Tensor:
-    return _by_statistics(x, weight, bias, mean, var, list(range(2 - x.ndim, 0)) if own else None, eps)
+def _channel_norm(over_batch: bool, x: Tensor, *settings: Any) -> Tensor:
+    *parameters, own, _, eps, _ = settings
+    axes = [-x.ndim] * over_batch + list(range(2 - x.ndim, 0))
+    return _by_statistics(x, axes if own else None, eps, *parameters)
 
 
-@decomposition(aten.batch_norm.default)
-def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, __: bool
-) -> Tensor:
-    return _by_statistics(x, weight, bias, mean, var, [-x.ndim, *range(2 - x.ndim, 0)] if own else None, eps)
+decomposition(aten.instance_norm.default)(partial(_channel_norm, False))
+decomposition(aten.batch_norm.default)(partial(_channel_norm, True))
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
 def _batch_norm_in_eval(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, _: float, eps: float) -> Any:
-    return _by_statistics(x, weight, bias, mean, var, None, eps), mean, var
+    return _by_statistics(x, None, eps, weight, bias, mean, var), mean, var
 
 
 @decomposition(aten._native_batch_norm_legit.no_stats)
 def _batch_norm_by_batch(x: Tensor, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
-    normalised = _batch_norm(x, weight, bias, None, None, True, momentum, eps, False)
+    normalised = _channel_norm(True, x, weight, bias, None, None, True, momentum, eps, False)
     return normalised, x.new_empty(0), x.new_empty(0)
 
 
-@dataclass(frozen=True)
-class _Softmax:
+class _Softmax(NamedTuple):
     """Class i has probability sigmoid(xᵢ − logsumexp of the others), and that gap is close to Gaussian."""
 
     mean: Tensor
@@ -220,7 +214,6 @@ def _logsumexp(x: Random, dim: Sequence[int], keepdim: bool) -> Step:
 
     def linearize() -> Linearization:
         mean, weights, fresh = _logsumexp_moments(x, axis)
-        push, spread = (lambda d: (weights * d).sum(axis, True)), lambda v: (weights**2 * v).sum(axis, True)
-        return Linearization(mean, push, spread, fresh)
+        return Linearization(mean, *weighted_along(weights, axis, True), fresh)
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)

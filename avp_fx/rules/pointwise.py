@@ -39,8 +39,7 @@ def matched(x: Random, match: Matcher, *others: Any) -> Step:
     return Step("nonlinear", [aligned(x)], linearize)
 
 
-def by_quadrature(function: Map, smooth: bool = True, one_signed: bool = False) -> Matcher:
-    points = SMOOTH_POINTS if smooth else ROUGH_POINTS
+def by_quadrature(function: Map, points: int, one_signed: bool = False) -> Matcher:
     return lambda mean, var: gaussian.integrated(function, mean, var, points, one_signed)
 
 
@@ -48,8 +47,8 @@ def from_function(function: Map, smooth: bool = True, one_signed: bool = False) 
     """The rule of an operator that torch computes as `function(x, *its other arguments)`."""
 
     def step(x: Random, *args: Any, **kwargs: Any) -> Step:
-        match = by_quadrature(lambda t: function(t, *args, **kwargs), smooth, one_signed)
         points = SMOOTH_POINTS if smooth else ROUGH_POINTS
+        match = by_quadrature(lambda t: function(t, *args, **kwargs), points, one_signed)
         return replace(matched(x, match, *args, *kwargs.values()), grid_points=points)
 
     return step
@@ -75,7 +74,9 @@ def matcher(expression: sympy.Expr) -> Matcher:
     knots, pieces = _pieces(expression)
     if not all(piece.is_polynomial(X) for piece in pieces):
         branches = [sympy.lambdify(X, piece, "torch") if piece.has(X) else float(piece) for piece in pieces]
-        return by_quadrature(lambda t: _evaluated(t, knots, branches), smooth=not knots)
+        return by_quadrature(
+            lambda t: _evaluated(t, knots, branches), ROUGH_POINTS if knots else SMOOTH_POINTS
+        )
     polynomials = [[float(c) for c in reversed(sympy.Poly(piece, X).all_coeffs())] for piece in pieces]
     if knots == [0] and all(len(p) <= 2 and p[0] == 0 for p in polynomials):
         left, right = (p[-1] for p in polynomials)

@@ -16,11 +16,9 @@ from avp_fx.core.layout import Map, batched
 from avp_fx.core.numerics import root
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.resampling import per_axis
 from avp_fx.rules.step import Random, Reads, Step, aligned, lifted, linear, require_fixed, with_defaults
-
-aten = torch.ops.aten
 
 
 def two_slopes(a: Random, b: Random, slopes: Sequence[Tensor], covariance: Tensor | None) -> tuple[Map, Map]:

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.rules.registry import decomposition
+from avp_fx.rules.registry import aten, decomposition
 from avp_fx.rules.step import with_defaults
 
-aten = torch.ops.aten
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
 """From the input's and the hidden state's contributions to the gates, and the state, to the next state."""

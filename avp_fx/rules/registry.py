@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from avp_fx.core.private import CustomOpDef, OpOverload, OpOverloadPacket, overloads
+from avp_fx.core.private import Operator, overloads
 from avp_fx.rules.step import Step
 
+aten = torch.ops.aten
 Rule = Callable[..., Step]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,7 +37,7 @@ def is_pointwise(target: Any) -> bool:
 
 
 def targets(op: Any) -> list[Any]:
-    return overloads(op) if isinstance(op, OpOverload | OpOverloadPacket | CustomOpDef) else [op]
+    return overloads(op) if isinstance(op, Operator) else [op]
 
 
 def _entered(table: dict[Any, Any], ops: tuple[Any, ...], function: Function, pointwise: bool) -> Function:

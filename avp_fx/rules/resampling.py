@@ -12,10 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.layout import Map, batched
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Step, aligned, linear, require_fixed, with_defaults
-
-aten = torch.ops.aten
 
 
 def per_axis(value: int | Sequence[int], space: int) -> list[int]:
@@ -23,11 +21,9 @@ def per_axis(value: int | Sequence[int], space: int) -> list[int]:
     return values * space if len(values) == 1 else values
 
 
-def _over_space(
-    x: Random, space: int, push: Map, spread: Map, overlaps: bool = True, sums: bool = True
-) -> Step:
+def _over_space(x: Random, space: int, push: Map, spread: Map, mixes: bool = True, sums: bool = True) -> Step:
     axes = tuple(range(-space, 0))
-    reads = aligned(x, axes if overlaps else (), summed=axes if sums else (), renumbered=axes)
+    reads = aligned(x, axes if mixes else (), summed=axes if sums else (), renumbered=axes)
     return linear([x], [reads], batched(push, space + 1), batched(spread, space + 1), positions=axes)
 
 

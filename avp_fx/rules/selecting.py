@@ -16,16 +16,14 @@ from avp_fx.core import gaussian
 from avp_fx.core.numerics import TINY, root
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.activations import step
-from avp_fx.rules.affine import broadcast_shape, reduced_axes
+from avp_fx.rules.affine import broadcast_shape, reduced_axes, weighted_along
 from avp_fx.rules.movement import without
 from avp_fx.rules.noise import odds
 from avp_fx.rules.pointwise import matched
 from avp_fx.rules.product import on_lifted, two_slopes
-from avp_fx.rules.registry import decomposition, rule
+from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.resampling import per_axis
 from avp_fx.rules.step import Random, Refusal, Step, aligned, lifted, randoms, with_defaults
-
-aten = torch.ops.aten
 
 MAX_POOLS: dict[Any, int] = {getattr(aten, f"max_pool{space}d").default: space for space in (1, 2, 3)}
 
@@ -224,12 +222,8 @@ def _dropped_max(dropped: Random, x: Any, keep: Tensor) -> Step:
         fresh = var - odds(keep) * worth.square().sum(axis)
         shift = (response * (dropped.mean - mean)).sum(axis)
         if not isinstance(x, Random):
-            return Linearization(
-                expected + shift,
-                lambda d: (response * d).sum(axis),
-                lambda v: (response.square() * v).sum(axis),
-                fresh.clamp_min(0),
-            )
+            push, spread = weighted_along(response, axis)
+            return Linearization(expected + shift, push, spread, fresh.clamp_min(0))
         fresh = fresh + ((wins / keep - wins.square() - odds(keep) * response.square()) * x.var).sum(axis)
         near_ties = (closeness * wins.unsqueeze(axis) / stays).sum((axis - 1, axis)) * keep / 2
         return Linearization(

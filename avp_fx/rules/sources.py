@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.rules.noise import drop, gaussian, uniform
+from avp_fx.rules.registry import aten
 from avp_fx.rules.step import with_defaults
 
-aten = torch.ops.aten
 _SELU_FLOOR = -1.7580993408473766
 
 
@@ -38,20 +38,14 @@ def _family(per_channel: bool, alpha: bool) -> Callable[..., Tensor]:
     return dropout
 
 
-DROPOUTS = {
-    aten.dropout.default: _family(False, False),
-    aten.feature_dropout.default: _family(True, False),
-    aten.alpha_dropout.default: _family(False, True),
-    aten.feature_alpha_dropout.default: _family(True, True),
-}
-
-
 def _in_place(dropout: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, p, train: x.copy_(dropout(x, p, train))
 
 
-for _op, _function in list(DROPOUTS.items()):
-    DROPOUTS[getattr(aten, f"{_op.overloadpacket.__name__}_").default] = _in_place(_function)
+DROPOUTS = {}
+for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
+    DROPOUTS[getattr(aten, _name).default] = _function = _family("feature" in _name, "alpha" in _name)
+    DROPOUTS[getattr(aten, f"{_name}_").default] = _in_place(_function)
 
 
 def coin(like: Tensor, chance: Tensor | float) -> Tensor:

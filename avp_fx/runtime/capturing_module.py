@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from avp_fx.core import private, structure
 from avp_fx.core.errors import CaptureError, OptionError
-from avp_fx.core.options import require_fraction
+from avp_fx.core.options import Select, require_fraction
 from avp_fx.core.storage import Stored
 from avp_fx.passes.capture.export import Call, Captured, capture
 from avp_fx.passes.capture.modes import Modes
+from avp_fx.passes.capture.sites import Rates
 from avp_fx.results.result import Moments
 from avp_fx.runtime.noisy_view import modes_for, plain, require_module
 from avp_fx.runtime.watching import Watch
@@ -49,12 +50,14 @@ class _Cache:
 
 
 class CapturingModule(Stored, private.Findable):
-    select: Callable[[Any], Any] | None
+    select: Select
     snapshot: nn.Module | None
     """A copy that stands in for the model, and never changes."""
     cache: _Cache
 
-    def __init__(self, model: nn.Module, compile: Any = None, select: Any = None, rates: Any = None) -> None:
+    def __init__(
+        self, model: nn.Module, compile: bool | None, select: Select, rates: Mapping[str, float] | None
+    ) -> None:
         super().__init__()
         require_module(model)
         if not isinstance(compile, bool | None):
@@ -154,7 +157,7 @@ class CapturingModule(Stored, private.Findable):
         model = plain(self.source)
         require_module(model)
         modes = self.modes(call)
-        captured = capture(model, modes, call, varying, self.select, self.rates)
+        captured = capture(model, modes, call, varying, self.select, Rates(self.rates))
         on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
@@ -205,15 +208,11 @@ def _untraced(function: Callable[[], Any]) -> Any:
 
 @contextmanager
 def _capturing() -> Iterator[None]:
-    with _CAPTURING, torch.inference_mode(False), private.any_batch_size():
+    with _CAPTURING, torch.inference_mode(False), private.any_batch_size(), ExitStack() as after:
         # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
-        was_on = gc.isenabled()
+        after.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
-        try:
-            yield
-        finally:
-            if was_on:
-                gc.enable()
+        yield
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

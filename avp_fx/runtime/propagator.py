@@ -30,7 +30,7 @@ class Propagator:
     def __init__(self, state: Compilation, modes: Modes, compiles: bool) -> None:
         self.state, self._modes = run_passes(state), modes
         self._runner = Runner(state, compiles)
-        self.random = list(map(is_random, state.propagation.prefix.outputs))
+        self.random = list(map(is_random, state.prefix.outputs))
         self.accepts = private.shape_guard(state.captured.inputs)
 
     @cached_property
@@ -40,7 +40,7 @@ class Propagator:
         notes = [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
         if state.bfloat16:
             notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")
-        endings = {x.ending.kind: 0 for x in state.outputs if x.ending and x.ending.detached}
+        endings = dict.fromkeys(ending.kind for ending in state.endings if ending and ending.detached)
         notes += [f"The final {kind} is integrated over its logits' Gaussian." for kind in endings]
         cost = total_work(self._unrounded().graph.nodes).per_row(rows) / state.forward.per_row(rows)
         return explain(state.facts, state.decision, cost, state.is_exact and not endings, notes)

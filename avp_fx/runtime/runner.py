@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.core.memory import require_memory
-from avp_fx.passes.analysis.cost import Footprint
+from avp_fx.passes.analysis.memory import Footprint, require_memory
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of, split_at_entries
 from avp_fx.passes.pipeline import Compilation

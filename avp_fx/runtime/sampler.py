@@ -11,7 +11,7 @@ from avp_fx.core import private
 from avp_fx.core.correlation import Correlation
 from avp_fx.core.errors import AvpError
 from avp_fx.core.numerics import widened
-from avp_fx.passes.analysis.cost import Footprint
+from avp_fx.passes.analysis.memory import Footprint
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.lower.sampling import for_sampling
 from avp_fx.passes.simplify.endings import Ending
@@ -74,12 +74,9 @@ class Sampler:
 
     def _chunk(self, numbers: Tensor, table: Tensor | None, keys: Sequence[Any], fixed: Sequence[Any]) -> Any:
         def sample(number: Tensor) -> Any:
-            device = number.device
-            uniforms = [
-                torch.rand(key, device=device) if table is None else table[key + number] for key in keys
-            ]
+            drawn = [torch.rand(k, device=self._device) if table is None else table[k + number] for k in keys]
             sites = zip(fixed, self._graph.sites, strict=True)
-            return self._each(*(x if site is None else uniforms[site] for x, site in sites))
+            return self._each(*(x if site is None else drawn[site] for x, site in sites))
 
         return torch.func.vmap(sample, randomness="different")(numbers)
 
@@ -92,9 +89,7 @@ class Sampler:
             with private.any_batch_size():
                 results = self._draw(numbers, table, keys, fixed)
             pairs = zip(results, self._graph.random, strict=True)
-            totals = totals or [
-                _Stream(x[0], self._samples) if random else x[0].clone() for x, random in pairs
-            ]
+            totals = totals or [_Stream(x[0], self._samples) if noisy else x[0].clone() for x, noisy in pairs]
             for total, result in zip(totals, results, strict=True):
                 if isinstance(total, _Stream):
                     total.add(result)

@@ -2,9 +2,8 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,31 +12,19 @@ from avp_fx.core import private
 from avp_fx.core.errors import UnsupportedOpError
 from avp_fx.core.options import Method
 from avp_fx.core.private import pytree
-from avp_fx.passes.editing import (
-    arguments,
-    draws,
-    families,
-    family,
-    is_random,
-    origin_name,
-    random_nodes,
-    random_operands,
-    value,
-    whereabouts,
-)
+from avp_fx.passes import editing
+from avp_fx.passes.editing import aten, family, is_random, origin_name, random_operands, value
 from avp_fx.rules.fallback import by_autodiff
 from avp_fx.rules.noise import DROP
 from avp_fx.rules.registry import RULES, Rule, is_pointwise
 from avp_fx.rules.selecting import DROPPED_MAX, WINNERS
 from avp_fx.rules.step import Random, Refusal, Step
 
-aten = torch.ops.aten
 _KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
-_PIECEWISE_CONSTANT = families("floor ceil round trunc floor_divide heaviside div")
+_PIECEWISE_CONSTANT = editing.families("floor ceil round trunc floor_divide heaviside div")
 
 
-@dataclass(frozen=True)
-class Bound:
+class Bound(NamedTuple):
     """A node, its rule, and what the rule says about it given shapes alone."""
 
     rule: Rule
@@ -68,7 +55,7 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
         is_operand = is_random(node) and node in random_operands(call)
         return Random(value(node).shape, first_order=method == "taylor") if is_operand else value(node)
 
-    for node in random_nodes(graph):
+    for node in editing.random_nodes(graph):
         if isinstance(value(node), tuple | list):
             continue
         call: Any = node.args[0] if node.target is operator.getitem else node
@@ -85,7 +72,7 @@ def bind_rules(graph: fx.Graph, method: Method) -> dict[fx.Node, Bound]:
             own = str(getattr(call.target, "__name__", "")).split(".")[0]
             name = origin_name(call)
             name += f" (by way of {own})" if own not in name and call.target != WINNERS else ""
-            failures[f"  - {name} {whereabouts(call)}\n    {refusal}"] = None
+            failures[f"  - {name} {editing.whereabouts(call)}\n    {refusal}"] = None
     if failures:
         raise UnsupportedOpError(
             "Noise reaches operators that avp_fx cannot propagate it through:\n" + "\n".join(failures) + "\n"
@@ -107,7 +94,7 @@ def _rule(node: fx.Node, call: fx.Node) -> Rule:
         )
     if call.target in RULES:
         return RULES[call.target]
-    if draws(call):
+    if editing.draws(call):
         raise Refusal("it draws noise that is neither Bernoulli, Gaussian nor uniform")
     if family(call) in _PIECEWISE_CONSTANT:
         raise Refusal("it is piecewise constant, so it cannot be linearised")
@@ -142,7 +129,7 @@ def _untouched_axes(call: fx.Node, operand: Tensor, result: Tensor) -> dict[int,
     axes = range(-operand.ndim, 0)
     if is_pointwise(call.target):
         return {axis: axis for axis in axes}
-    dim = arguments(call).get("dim")
+    dim = editing.arguments(call).get("dim")
     plain = call.target != aten.renorm.default and operand.ndim - result.ndim in (0, 1)
     if not (plain and isinstance(dim, int)):
         return {}

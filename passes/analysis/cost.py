@@ -1,22 +1,19 @@
-"""The work and memory of a graph, from its shapes."""
+"""The work of a graph, from its shapes."""
 
 import math
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor, fx
 
-from avp_fx.core.private import TorchDispatchMode, expression, hint, pytree
+from avp_fx.core.private import TorchDispatchMode, hint, pytree
 from avp_fx.estimators.heuristics import ENTRY_WORK, LAUNCH_WORK
-from avp_fx.passes.editing import family, is_random, reads_values, storage_of, value
+from avp_fx.passes.editing import aten, family, is_random, reads_values, storage_of, value
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.recurrent import RECURRENT
 from avp_fx.rules.selecting import MAX_POOLS
 
-aten = torch.ops.aten
 _CONVOLUTIONS = {aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d}
 _TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
 _PRODUCTS = {aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
@@ -46,14 +43,14 @@ def is_product(node: fx.Node) -> bool:
     return family(node) in _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
 
 
-def _allocated(node: fx.Node) -> list[Tensor]:
+def allocated(node: fx.Node) -> list[Tensor]:
     if node.op != "call_function" or storage_of(node) is not node:
         return []
     return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
 def work(node: fx.Node) -> Work:
-    if not (results := _allocated(node)):
+    if not (results := allocated(node)):
         return Work()
     if family(node) not in _FUSED:
         args = fx.node.map_arg(node.args, lambda x: x.meta.get("val"))
@@ -109,48 +106,3 @@ def forward_work(graph: fx.Graph, weights: int, fixed_only: bool = False) -> Wor
         if is_random(node) or (reads_values(node) and not reached.isdisjoint(node.all_input_nodes)):
             reached.add(node)
     return total_work(node for node in reached if not (fixed_only and is_random(node)))
-
-
-def largest_fixed(graph: fx.Graph) -> int:
-    """The bytes of the largest tensor, not counting its symbolic sizes."""
-    return max(_fixed_bytes(node, x) for node in graph.nodes for x in _allocated(node))
-
-
-class Footprint:
-    """The memory that running a graph takes, for any values of its symbolic sizes."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        last_use = {storage_of(x): node for node in graph.nodes for x in node.all_input_nodes}
-        sizes = {node: [_bytes(node, x) for x in _allocated(node)] for node in graph.nodes}
-        freed: dict[fx.Node, list[tuple[int, sympy.Expr]]] = {node: [] for node in graph.nodes}
-        for node, user in last_use.items():
-            freed[user] += sizes[node]
-        self._events = [(sizes[node], freed[node]) for node in graph.nodes if sizes[node] or freed[node]]
-
-    def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
-        """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""
-
-        @cache
-        def evaluated(size: sympy.Expr) -> int:
-            return int(
-                size.xreplace({name: sympy.Integer(symbols.get(name, 1)) for name in size.free_symbols})
-            )
-
-        alive = peak = largest = 0
-        for made, freed in self._events:
-            new = sum(count * evaluated(size) for count, size in made)
-            peak, largest = max(peak, alive + new), max(largest, new)
-            alive += new - sum(count * evaluated(size) for count, size in freed)
-        return peak, largest
-
-
-def _fixed_bytes(node: fx.Node, tensor: Tensor) -> int:
-    dtype = node.meta.get("dtype") or tensor.dtype
-    return math.prod(size for size in tensor.shape if isinstance(size, int)) * dtype.itemsize
-
-
-def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
-    """As a number times a symbolic factor, of which a graph has few."""
-    return _fixed_bytes(node, tensor), sympy.Mul(
-        *(expression(n) for n in tensor.shape if not isinstance(n, int))
-    )

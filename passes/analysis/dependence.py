@@ -7,7 +7,6 @@ through every path, to an index of each source, without any operator mixing it o
 import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import combinations
 from typing import NamedTuple
@@ -41,8 +40,7 @@ class Trail(NamedTuple):
     renumbered: tuple[tuple[int, int], ...] = ()
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """`Rows`, in symbolic sizes."""
 
     parts: tuple[Shape, ...]

@@ -1,22 +1,17 @@
 """Gathers what the analyses found into the `NoiseGraph` that estimators plan on."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import sympy
 
 from avp_fx.core import private
-from avp_fx.estimators.graph import Node, NoiseGraph
-from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW
+from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
+from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, USUAL_RATE
 from avp_fx.passes.analysis.cost import Work, entries, is_product, transpose_ratio, work
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.analysis.pooling import poolings
 from avp_fx.passes.editing import drop_rate, value
 from avp_fx.rules.noise import DROP
-
-# For a mask whose rate is a tensor, which no plan may depend on.
-_USUAL_RATE = 0.1
 
 
 def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
@@ -34,11 +29,12 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             size = private.fixed_at_hint(size, like)
         return float(size) if size.is_number else math.inf
 
-    def described(n: int, pooling: Any) -> Node:
+    def described(n: int, pooling: Pooling) -> Node:
         node, step, operands = facts.nodes[n], steps[n], facts.operands[n]
         push = work(node) if step.kind != "noise" else Work()
         # A norm or a softmax takes a few passes, and a product of two random tensors two products.
-        repeats = 1 if step.kind != "nonlinear" else 2 if step.bilinear else 1 + 4 * _sums(step.reads)
+        passes = 2 if step.bilinear else 5 if any(reads.summed for reads in step.reads) else 1
+        repeats = passes if step.kind == "nonlinear" else 1
         has_rate = node.target == DROP and not value(node.args[1]).ndim
         return Node(
             kind=step.kind,
@@ -48,7 +44,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             entries=count(facts.layouts[n].block()),
             variables=count(facts.layouts[n].block(step.shared)),
             shared=step.shared,
-            drop_rate=(drop_rate(node) or _USUAL_RATE) if has_rate else 0,
+            drop_rate=(drop_rate(node) or USUAL_RATE) if has_rate else 0,
             combines_correlated=sums[n] or shares[n],
             breaks_diagonal=breaks[n],
             masks_correlated=any(not facts.is_independent(x, axis) for x in operands for axis in step.shared),
@@ -66,7 +62,3 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
     return NoiseGraph(nodes, tuple(facts.outputs), forward.per_row(rows), fixed.per_row(rows))
-
-
-def _sums(reads: Sequence[Any]) -> bool:
-    return any(operand.summed for operand in reads)

@@ -4,8 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from avp_fx.core import private
 from avp_fx.core.cloning import cloned
 from avp_fx.core.errors import AvpError, CaptureError
+from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
-from avp_fx.passes.capture import sites
 from avp_fx.passes.capture.modes import ForcedDropout, Modes
+from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
 from avp_fx.rules.noise import gaussian
 from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
 
@@ -28,8 +28,7 @@ Slot = tuple[dict[str, Tensor], str]
 """Where a weight lives: a table of the user's model, and its key there."""
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One call's arguments. Each uncertain input stands in `tensors` as its mean, then its variance."""
 
     template: Template
@@ -42,8 +41,7 @@ class Call:
         return self.template.filled(filled)
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     module: fx.GraphModule
     """Takes the tensors in `slots`, then the call's, and returns the tensors of the output."""
     slots: Sequence[Slot]
@@ -89,7 +87,9 @@ class _Flat(nn.Module):
         return self.run(self.model, tensors)
 
 
-def capture(model: nn.Module, modes: Modes, call: Call, varying: Any, select: Any, rates: Any) -> Captured:
+def capture(
+    model: nn.Module, modes: Modes, call: Call, varying: list[set[int]], select: Select, rates: Rates
+) -> Captured:
     """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
     clone, originals = cloned(model, modes.training)
     templates: list[Template] = []
@@ -112,8 +112,7 @@ def capture(model: nn.Module, modes: Modes, call: Call, varying: Any, select: An
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
             program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
-            rules = sites.Rates(rates)
-            sites.expose_dropout(program.graph_module, rules)
+            expose_dropout(program.graph_module, rates)
             program = program.run_decompositions({})
     except AvpError:
         raise
@@ -126,7 +125,7 @@ def capture(model: nn.Module, modes: Modes, call: Call, varying: Any, select: An
     output.args = ([node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],)
     private.resume_guards([node.meta["val"] for node in module.graph.find_nodes(op="placeholder")])
     editing.tidy(module.graph)
-    sites.expose_draws(module, rules)
+    expose_draws(module, rates)
 
     constants = {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
     slots: list[Slot] = []

@@ -10,24 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core.errors import NoNoiseError, OptionError
-from avp_fx.passes.editing import (
-    arguments,
-    emit,
-    family,
-    is_random,
-    module_path,
-    replace,
-    site_name,
-    substitute,
-    tidy,
-    value_users,
-)
+from avp_fx.passes import editing
+from avp_fx.passes.editing import arguments, aten, emit, family, is_random, replace, substitute, tidy
 from avp_fx.rules.attention import ATTENTION, attention
 from avp_fx.rules.noise import DROP, NOISE, UNIFORM, drop
 from avp_fx.rules.recurrent import RECURRENT, by_layer
 from avp_fx.rules.sources import DRAWS, DROPOUTS, coin
-
-aten = torch.ops.aten
 
 
 class Rates:
@@ -38,10 +26,10 @@ class Rates:
         self._seen: dict[str, None] = {}
 
     def of(self, node: fx.Node) -> float | None:
-        path = site_name(node)
+        path = editing.site_name(node)
         names = list(accumulate(path.split("."), "{}.{}".format))
         matches = [pattern for pattern in self._rates if any(fnmatchcase(name, pattern) for name in names)]
-        if path == "input" and not module_path(node):
+        if path == "input" and not editing.module_path(node):
             # A wildcard is meant for the model's own sites.
             matches = [pattern for pattern in matches if pattern == path]
         self._unused -= set(matches)
@@ -108,7 +96,7 @@ def _as_coin(node: fx.Node) -> None:
     """Recognises `rand < p`, `rand > p` and `floor(rand + p)` as the Bernoulli masks that they are."""
     like = node.args[0]
     shift: Any = 0
-    while len(users := value_users(node)) == 1:
+    while len(users := editing.value_users(node)) == 1:
         user, name = users[0], family(users[0])
         others = [argument for argument in user.args if argument is not node]
         if any(map(is_random, others)) or user.meta["val"].shape != node.meta["val"].shape:

@@ -13,16 +13,16 @@ from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 
 from avp_fx.core import private
-from avp_fx.passes.editing import copied, entry, value
-from avp_fx.passes.lower.propagate import Propagation
+from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.editing import aten, copied, entry, value
+from avp_fx.passes.lower.prefix import Prefix
 
-aten = torch.ops.aten
 _TAKE_SHAPES = {aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.expand.default}
 
 
-def mark_entries(propagation: Propagation, fixed: Sequence[fx.Node]) -> list[fx.Node]:
+def mark_entries(prefix: Prefix, facts: Dependence, fixed: Sequence[fx.Node]) -> list[fx.Node]:
     """The prefix's results, with those that have a row axis marked, if the rows can be taken apart."""
-    batch = _batch_symbol(propagation)
+    batch = _batch_symbol(prefix, facts)
     marked, first = list(fixed), None
     for place, node in enumerate(fixed):
         if batch is not None and (axis := axis_of(batch, value(node))) is not None:
@@ -30,7 +30,7 @@ def mark_entries(propagation: Propagation, fixed: Sequence[fx.Node]) -> list[fx.
             marked[place].meta["val"] = value(node)
             first = first or marked[place]
     if first is not None:
-        place = len(propagation.prefix.nodes) + propagation.prefix.symbols.index(batch)
+        place = len(prefix.nodes) + prefix.symbols.index(batch)
         marked[place] = first.graph.call_function(aten.sym_size.int, (first, first.args[1]))
         marked[place].meta["val"] = value(fixed[place])
     return marked
@@ -44,16 +44,15 @@ def axis_of(batch: sympy.Symbol, example: Any) -> int | None:
     return next((axis for axis, size in enumerate(sizes_of(example)) if size == batch), None)
 
 
-def _batch_symbol(propagation: Propagation) -> sympy.Symbol | None:
+def _batch_symbol(prefix: Prefix, facts: Dependence) -> sympy.Symbol | None:
     """The size of a row index that nothing else in the random part of the graph depends on."""
-    facts = propagation.facts
     first = facts.layouts[facts.outputs[0]]
     batch = first.parts[0][0] if 0 in first.positions else None
     if batch is None or not batch.is_symbol:
         return None
     if any(sum(size.has(batch) for parts in layout.parts for size in parts) != 1 for layout in facts.layouts):
         return None
-    for node in (*propagation.prefix.nodes, *propagation.prefix.outputs):
+    for node in (*prefix.nodes, *prefix.outputs):
         sizes = [n for n in sizes_of(value(node)) if n.has(batch)]
         if not isinstance(value(node), Tensor) or sizes not in ([], [batch]):
             return None

@@ -20,32 +20,24 @@ def fold_constants(module: fx.GraphModule, frozen: Mapping[int, Tensor]) -> fx.G
     graph = folded.graph
     inputs = graph.find_nodes(op="placeholder")
     known: dict[fx.Node, Any] = {inputs[place]: tensor for place, tensor in frozen.items()}
-    given = set(known)
-    constant = set(known)
+    given, constant = set(known), set(known)
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr") and constant.issuperset(node.all_input_nodes):
             constant.add(node)
-
+    # A caller may write to what is returned, so that is never a stored tensor itself.
+    stored = given | set(filter(_worth_storing, constant - set(graph.output_node().all_input_nodes)))
+    run, evaluated, kept = {graph.output_node()}, set(), []
+    for node in reversed(graph.nodes):
+        if node in run and node in stored:
+            kept.append(node)
+            evaluated.add(node)
+        elif node in run:
+            run.update(node.all_input_nodes)
+        evaluated.update(node.all_input_nodes if node in evaluated else ())
     interpreter = fx.Interpreter(folded)
     interpreter.env = known
-    stored = {node for node in constant if node in given or _worth_storing(node)}
-    returned = set(graph.output_node().all_input_nodes)
-    needed = set(returned)
-    kept = []
-    for node in reversed(graph.nodes):
-        # A caller may write to what is returned, so that is never a stored tensor itself.
-        if node in needed and node in stored and (node not in returned or node in given):
-            kept.append(node)
-        elif node in needed:
-            needed.update(node.all_input_nodes)
-    wanted = set(kept)
-    for node in reversed(graph.nodes):
-        if node in wanted:
-            wanted.update(node.all_input_nodes)
     with torch.no_grad():
-        for node in graph.nodes:
-            if node in wanted and node not in known:
-                known[node] = interpreter.run_node(node)
+        known.update((x, interpreter.run_node(x)) for x in graph.nodes if x in evaluated and x not in given)
     for node in kept:
         name = f"constant_{node.name}"
         folded.register_buffer(name, known[node], persistent=False)

@@ -9,10 +9,9 @@ from torch import Tensor, fx
 
 from avp_fx.core.layout import memory_order, restored, stored_axes
 from avp_fx.core.private import hint
-from avp_fx.passes.editing import family, is_random, value
+from avp_fx.passes.editing import aten, family, is_random, value
 from avp_fx.rules.resampling import INTERPOLATIONS, per_axis
 
-aten = torch.ops.aten
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution}
 _SAME_LAYOUT = None, torch.preserve_format
@@ -73,7 +72,7 @@ def _transposed_convolution(cotangent: Tensor, x: Tensor, weight: Tensor, _: Any
     if transposed:
         pulled = aten.convolution(cotangent, weight, None, stride, padding, dilation, False, zeros, groups)
         pulled = pulled[(..., *(slice(n) for n in x.shape[2:]))] if any(extra) else pulled
-    elif set(stride) == {1} and min(margins) >= 0:
+    elif set(stride) == {1} and list(padding) == margins:
         swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         mirrored = swapped.flip(list(range(2, weight.ndim)))
         pulled = aten.convolution(cotangent, mirrored, None, stride, margins, dilation, False, zeros, groups)
@@ -108,7 +107,7 @@ def _transposed_resampling(op: Any, cotangent: Tensor, size: Any, before: Any, *
     return _separable(cotangent, before[2:], lambda x, on: op(x, on(size, 1), *corners, *on(scales, None)))
 
 
-def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
+def _transposed_pooling(space: int, op: Any, cotangent: Tensor, x: Tensor, *window: Any) -> Tensor:
     kernel, stride, padding = (per_axis(n, space) for n in (window[0], window[1] or window[0], window[2]))
     *flags, divisor = window[3:]
 
@@ -118,7 +117,7 @@ def _transposed_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor, *wind
     return _separable(cotangent, x.shape[-space:], along) / (divisor or 1)
 
 
-def _transposed_adaptive_pooling(op: Any, space: int, cotangent: Tensor, x: Tensor) -> Tensor:
+def _transposed_adaptive_pooling(space: int, op: Any, cotangent: Tensor, x: Tensor) -> Tensor:
     return _separable(cotangent, x.shape[-space:], lambda eye, on: op(eye, on(cotangent.shape[-space:], 1)))
 
 
@@ -161,11 +160,8 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _channels_last,
     aten.convolution_backward.default: _transposed_convolution,
 }
-_FAMILIES: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
-    *((name, _transposed_resampling, ()) for name, _, _ in INTERPOLATIONS),
-    *((f"avg_pool{space}d", _transposed_pooling, (space,)) for space in (2, 3)),
-    *((f"_adaptive_avg_pool{space}d", _transposed_adaptive_pooling, (space,)) for space in (2, 3)),
-]
-for _name, _lowering, _space in _FAMILIES:
-    _forward, _backward = (getattr(aten, name).default for name in (_name, f"{_name}_backward"))
-    LOWERINGS[_backward] = partial(_lowering, _forward, *_space)
+_BACKWARD: dict[str, Any] = {name: _transposed_resampling for name, _, _ in INTERPOLATIONS}
+_BACKWARD |= {f"avg_pool{n}d": partial(_transposed_pooling, n) for n in (2, 3)}
+_BACKWARD |= {f"_adaptive_avg_pool{n}d": partial(_transposed_adaptive_pooling, n) for n in (2, 3)}
+for _name, _lowering in _BACKWARD.items():
+    LOWERINGS[getattr(aten, f"{_name}_backward").default] = partial(_lowering, getattr(aten, _name).default)

@@ -7,9 +7,8 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.precision import COARSE, FINE
-from avp_fx.passes.editing import families, family
+from avp_fx.passes.editing import aten, families, family
 
-aten = torch.ops.aten
 _NARROWABLE = families(
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
     "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
@@ -53,7 +52,8 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
         read = marked.intersection(node.all_input_nodes)
         reached = any(isinstance(x.meta.get("val"), Tensor | tuple | list) for x in read)
         marked.update([node] if reached else [])
-        stored[node] = torch.bfloat16 if reached and _is_narrowable(node) else None
+        narrowable = family(node) in _NARROWABLE and _is_float32(node) and node.kwargs.get("dtype") is None
+        stored[node] = torch.bfloat16 if reached and narrowable else None
         copied(node, stored[node])
     graph.eliminate_dead_code()
     return private.graph_module(module, graph)
@@ -61,8 +61,3 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
 
 def _is_float32(node: Any) -> bool:
     return isinstance(result := node.meta.get("val"), Tensor) and result.dtype == torch.float32
-
-
-def _is_narrowable(node: fx.Node) -> bool:
-    known = family(node) in _NARROWABLE
-    return known and _is_float32(node) and node.kwargs.get("dtype") is None

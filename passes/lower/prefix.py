@@ -1,21 +1,17 @@
 """Takes out the part of the graph that no noise reaches. It runs once, with the model's own operators."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.passes.editing import is_random, random_nodes, value
-
-aten = torch.ops.aten
+from avp_fx.passes.editing import aten, is_random, random_nodes, value
 
 
-@dataclass(frozen=True)
-class Prefix:
+class Prefix(NamedTuple):
     module: fx.GraphModule
     """Takes the captured graph's inputs, and returns the values of `nodes`, then those of `symbols`."""
     nodes: Sequence[fx.Node]

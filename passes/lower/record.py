@@ -15,9 +15,8 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
-from avp_fx.passes.editing import storage_of
+from avp_fx.passes.editing import aten, storage_of
 
-aten = torch.ops.aten
 _PRODUCTS = {torch.matmul, Tensor.matmul, torch.nn.functional.linear}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -1,18 +1,96 @@
-"""Rewrites the graph into one of plain ATen operators that returns moments."""
+"""Runs a design with the graph's own rules, and traces that run into a graph of plain ATen operators."""
 
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from avp_fx.core import private
+from avp_fx.core.numerics import widened
 from avp_fx.core.private import pytree
-from avp_fx.passes.editing import copied, share_repeats, storage_of, value
+from avp_fx.core.rows import Rows
+from avp_fx.estimators.interface import Design
+from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.run import Run
+from avp_fx.passes.analysis.binding import Bound, applied
+from avp_fx.passes.analysis.dependence import Dependence, shape_of
+from avp_fx.passes.editing import aten, copied, is_random, share_repeats, storage_of, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import mark_entries
-from avp_fx.passes.lower.propagate import Propagation
+from avp_fx.passes.lower.prefix import Prefix
 from avp_fx.passes.lower.record import record
+from avp_fx.passes.simplify.endings import Ending
+from avp_fx.results.result import Link, Moments
+from avp_fx.rules.registry import is_pointwise
+from avp_fx.rules.step import Random
 
-aten = torch.ops.aten
+
+class Propagation(NamedTuple):
+    prefix: Prefix
+    facts: Dependence
+    design: Design
+    endings: Sequence[Ending | None]
+    dtypes: Sequence[torch.dtype]
+
+    def results(self, fixed: Sequence[Any], muted: Container[int] = ()) -> list[Moments | Tensor]:
+        """One for each output, from what the prefix returned. `muted` sites are replaced by their means."""
+        known = dict(zip((*self.prefix.nodes, *self.prefix.symbols), fixed, strict=True))
+        symbols = {symbol: known[symbol] for symbol in self.prefix.symbols}
+
+        @cache
+        def rows(n: int) -> Rows:
+            layout = self.facts.layouts[n]
+            parts = tuple(tuple(private.evaluate(size, symbols) for size in sizes) for sizes in layout.parts)
+            return Rows(parts, layout.positions)
+
+        run = Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
+        found = {self.facts.nodes[n]: Moments.trusted(*estimate) for n, estimate in run.estimates().items()}
+        outputs = zip(self.prefix.outputs, self.endings, self.dtypes, strict=True)
+        return [_ended(found[x], *how) if is_random(x) else Moments.of(known[x]) for x, *how in outputs]
+
+    def _linearized(self, fixed: Any, muted: Container[int], n: int, beliefs: Any) -> Linearization:
+        bound, first_order = self.facts.bound[n], not self.design.matches_moments
+        related = self.design.graph.nodes[n].combines_correlated and not self.design.diagonal_only
+
+        def load(node: fx.Node) -> Any:
+            if node not in bound.operands:
+                return fixed(node)
+            belief = beliefs[self.facts.number[node]]
+            return Random(belief.mean.shape[1:], belief, related, first_order)
+
+        step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
+        linear = step.linearize()
+        if n in self.design.demand.certain and step.kind == "nonlinear" and _is_aten_curve(bound):
+            # With no variance to integrate over, the operator itself is many times cheaper than its rule.
+            mean = applied(bound.call.target, bound.call, lambda x: load(x).mean if is_random(x) else load(x))
+            return replace(linear, mean=mean)
+        if n in muted and linear.noise is not None:
+            return replace(linear, noise=linear.noise * 0)
+        return replace(linear, fresh=None) if first_order and step.kind == "nonlinear" else linear
+
+
+def _fixed(known: Mapping[Any, Any], symbols: Mapping[Any, Any], node: fx.Node) -> Any:
+    if node in known:
+        return widened(known[node]) if isinstance(known[node], Tensor) else known[node]
+    if not isinstance(example := value(node), Tensor):
+        return private.evaluate(private.expression(example), symbols)
+    # A random node, of which only the shape is read.
+    shape = [private.evaluate(size, symbols) for size in shape_of(node)]
+    return torch.empty((), dtype=example.dtype, device=example.device).expand(shape)
+
+
+def _is_aten_curve(bound: Bound) -> bool:
+    op = bound.call.target
+    return len(bound.operands) == 1 and is_pointwise(op) and getattr(op, "namespace", "aten") == "aten"
+
+
+def _ended(result: Moments, end: Any, dtype: Any) -> Moments:
+    if end is not None:
+        result = result.linked(end.kind, end.dim) if end.detached else result.marked(Link(end.kind, end.dim))
+    return result.to(dtype)
 
 
 def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
@@ -33,7 +111,7 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
     share_repeats(body.graph)
 
     with graph.inserting_before(output):
-        entries = mark_entries(propagation, fixed)
+        entries = mark_entries(propagation.prefix, propagation.facts, fixed)
         for node in body.graph.find_nodes(op="get_attr"):
             module.register_buffer(f"body{node.target}", getattr(body, str(node.target)))
             node.target = f"body{node.target}"

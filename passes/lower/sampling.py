@@ -1,13 +1,12 @@
 """Rewrites a captured graph for sampling: what is fixed runs once, and the rest once for each sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import entry, is_random, substitute, tidy, value
+from avp_fx.passes.editing import aten, entry, is_random, substitute, tidy, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import split_at_entries
 from avp_fx.passes.simplify.endings import Ending, find_endings
@@ -19,17 +18,13 @@ from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, dropped, mask_shape
 from avp_fx.rules.recurrent import RECURRENT
 from avp_fx.rules.registry import DECOMPOSITIONS
 
-aten = torch.ops.aten
-
-
 # vmap has no rule for these.
 _DECOMPOSED = (*RECURRENT, ATTENTION, BATCH_NORM, aten.adaptive_avg_pool2d.default)
 _FOR_VMAP: dict[Any, Any] = {op: DECOMPOSITIONS[op] for op in _DECOMPOSED}
 _FOR_VMAP |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), unpooled)
 
 
-@dataclass(frozen=True)
-class Sampled:
+class Sampled(NamedTuple):
     once: fx.GraphModule
     each: fx.GraphModule
     sites: Sequence[int | None]

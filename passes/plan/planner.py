@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from avp_fx.core.options import Options
 from avp_fx.estimators import ESTIMATORS, heuristics
@@ -10,8 +11,7 @@ from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.interface import Design, Estimator
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(NamedTuple):
     design: Design
     left_out: dict[str, str]
     """For each estimator that is not in the design: why."""

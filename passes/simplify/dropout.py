@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import arguments, emit, only_user, provenance, random_operands, replace, value
+from avp_fx.passes import editing
+from avp_fx.passes.editing import aten, emit, only_user, provenance, random_operands, replace, value
 from avp_fx.passes.simplify.fuse import is_affine, is_elementwise
 from avp_fx.rules.activations import HOMOGENEOUS
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.noise import DROP, drop
 from avp_fx.rules.selecting import MAX_POOLS
 
-aten = torch.ops.aten
 _POOLS = {**MAX_POOLS, aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
 
 
@@ -79,7 +79,7 @@ def _commutes(node: fx.Node, user: fx.Node, through_curves: bool) -> bool:
     if op in _POOLS:
         return set(range(-_POOLS[op], 0)) <= shared
     if op in (aten.mean.dim, aten.amax.default):
-        named = arguments(user)
+        named = editing.arguments(user)
         return named["keepdim"] and set(reduced_axes(value(node), named["dim"])) <= shared
     return through_curves and op in HOMOGENEOUS
 

@@ -1,47 +1,29 @@
 """Takes a final softmax or sigmoid off the graph. Its moments come from the Gaussian of its logits."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from avp_fx.passes.editing import emit, families, family, is_random, tidy, value
+from avp_fx.passes.editing import aten, emit, families, family, is_random, tidy, value
 from avp_fx.results.links import LinkKind
 
-aten = torch.ops.aten
-_LINKS: dict[Any, LinkKind] = {
-    aten.softmax.int: "softmax",
-    aten._softmax.default: "softmax",
-    aten.log_softmax.int: "log_softmax",
-    aten._log_softmax.default: "log_softmax",
-    aten.sigmoid.default: "sigmoid",
-    aten.log_sigmoid.default: "log_sigmoid",
-}
-_OTHER_SCALE: dict[tuple[Any, LinkKind], LinkKind] = {
-    (aten.log.default, "softmax"): "log_softmax",
-    (aten.log.default, "sigmoid"): "log_sigmoid",
-    (aten.exp.default, "log_softmax"): "softmax",
-    (aten.exp.default, "log_sigmoid"): "sigmoid",
-}
+_LINKS: dict[Any, LinkKind] = {aten.sigmoid.default: "sigmoid", aten.log_sigmoid.default: "log_sigmoid"}
+_LINKS |= {aten.softmax.int: "softmax", aten._softmax.default: "softmax"}
+_LINKS |= {aten.log_softmax.int: "log_softmax", aten._log_softmax.default: "log_softmax"}
+_LOGARITHMS: dict[Any, LinkKind] = {"softmax": "log_softmax", "sigmoid": "log_sigmoid"}
+_OTHER_SCALE: dict[Any, Any] = {(aten.log.default, plain): log for plain, log in _LOGARITHMS.items()}
+_OTHER_SCALE |= {(aten.exp.default, log): plain for plain, log in _LOGARITHMS.items()}
 _MOVES = families("view reshape _unsafe_view squeeze unsqueeze select slice permute transpose t")
 _MOVES |= families("clone alias detach _to_copy contiguous")
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     """How one output of the graph relates to probabilities."""
 
     kind: LinkKind
     dim: int | None
     detached: bool
     """Whether the graph now returns the logits."""
-
-
-@dataclass(frozen=True)
-class Output:
-    dtype: torch.dtype
-    ending: Ending | None
 
 
 def find_endings(graph: fx.Graph, detach: bool) -> list[Ending | None]:

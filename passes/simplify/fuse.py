@@ -10,28 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import (
-    draws,
-    family,
-    is_random,
-    provenance,
-    random_nodes,
-    random_operands,
-    tidy,
-    value_users,
-)
+from avp_fx.passes import editing
+from avp_fx.passes.editing import aten, family, is_random, random_nodes, random_operands, value_users
 from avp_fx.rules.activations import ONE_SIGNED, SMOOTH, has_edge
 from avp_fx.rules.pointwise import curve, line
 from avp_fx.rules.registry import RULES, is_pointwise
 
-aten = torch.ops.aten
 _AFFINE = {aten.add, aten.sub, aten.rsub, aten.neg, aten.clone, aten.alias, aten._to_copy, aten.mul}
 _JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.remainder, aten.fmod}
 
 
 def is_elementwise(node: fx.Node) -> bool:
     result = node.meta.get("val")
-    is_plain = isinstance(result, Tensor) and not draws(node) and family(node) not in _JUMPS
+    is_plain = isinstance(result, Tensor) and not editing.draws(node) and family(node) not in _JUMPS
     return is_pointwise(node.target) and is_plain
 
 
@@ -58,7 +49,7 @@ def fuse(graph: fx.Graph) -> None:
             members |= found
             waiting += found
         _fuse(sorted(members, key=order.__getitem__))
-    tidy(graph)
+    editing.tidy(graph)
 
 
 def _roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -137,8 +128,13 @@ def _fuse(members: list[fx.Node]) -> None:
             one_signed = any(start in node.args[:2] and _has_edge(node) for node in members)
             facts = {"smooth": all(map(_is_smooth, members)), "one_signed": one_signed}
             fused = end.graph.call_function(curve, (function, start, *fixed), facts)  # type: ignore[arg-type]
-    names = dict.fromkeys(provenance(node)["origin"] for node in members)
-    fused.meta = {"val": end.meta["val"], "random": True, **provenance(end), "origin": "+".join(names)}
+    names = dict.fromkeys(editing.provenance(node)["origin"] for node in members)
+    fused.meta = {
+        "val": end.meta["val"],
+        "random": True,
+        **editing.provenance(end),
+        "origin": "+".join(names),
+    }
     end.replace_all_uses_with(fused)
 
 

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import arguments, emit, is_random, only_user, provenance, replace, value
+from avp_fx.passes.editing import arguments, aten, emit, is_random, only_user, provenance, replace, value
 from avp_fx.rules import selecting
 from avp_fx.rules.noise import DROP
 from avp_fx.rules.normalising import batch_norm_as_affine
 from avp_fx.rules.resampling import per_axis
 from avp_fx.rules.selecting import MAX_POOLS
 
-aten = torch.ops.aten
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 MAXIMA = {*MAX_POOLS, aten.amax.default}
 _WIDEST_DROPPED_WINDOW = 32

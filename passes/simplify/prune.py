@@ -3,15 +3,13 @@
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from avp_fx.core.private import expression
-from avp_fx.passes.editing import emit, is_random, random_nodes, replace, tidy, value, value_users
+from avp_fx.passes.editing import aten, emit, is_random, random_nodes, replace, tidy, value, value_users
 from avp_fx.passes.simplify.fuse import is_elementwise
 from avp_fx.rules.noise import DROP
 
-aten = torch.ops.aten
 _Place = tuple[int, int]
 
 
