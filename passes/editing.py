@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -97,17 +97,13 @@ def drop_rate(node: fx.Node) -> float | None:
     return round(1 - keep.args[1], 12) if is_number else None
 
 
-class TracedThrough:
+class TracedThrough(NamedTuple):
     """A function whose composite operators are to be traced through."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = torch.func.functionalize(function)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+    function: Callable[..., Any]
 
 
-def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def emit(origin: fx.Node, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Traces `function` into the graph just before `origin`, and returns its result as nodes.
 
     Returns `NotImplemented`, and adds nothing, if the function does. Composite operators stay
@@ -116,6 +112,7 @@ def emit(origin: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
     leaves = pytree.tree_leaves((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
     declined, whole = [], not isinstance(function, TracedThrough)
+    function = function if whole else torch.func.functionalize(function.function)
 
     def on_values(*values: Any) -> Any:
         known = dict(zip(inputs, values, strict=False))
@@ -155,7 +152,7 @@ def replace(node: fx.Node, result: Any) -> None:
     node.graph.erase_node(node)
 
 
-def substitute(node: fx.Node, function: Callable[..., Any]) -> bool:
+def substitute(node: fx.Node, function: Callable[..., Any] | TracedThrough) -> bool:
     """Replaces `node` by `function` of its own arguments, unless the function declines."""
     result = emit(node, function, *node.args, **node.kwargs)
     if result is not NotImplemented:

@@ -178,7 +178,7 @@ QUICK = {
         lambda: calibrated(UNet(2, 1, 3, (8, 16, 32), (2, 2), num_res_units=1, dropout=0.1), 1, 16, 16),
         0.16,
     ),
-    "tcn": (tcn, 0.16),
+    "tcn": (tcn, 0.08),
     "lstm": (lambda: recurrent(nn.LSTM, lambda y: y[:, -1]), 0.06),
     "segnet": (segnet, 0.24),
 }

@@ -35,29 +35,29 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
+    (tmp_path / "page.py").write_text(code_of(page), "utf-8")
     torch.compiler.reset()
     assert "avp_fx" in runpy.run_path("page.py")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_operator_table_is_the_registrys():
     table = runpy.run_path(ROOT / "docs" / "operator_table.py")["table"]()
-    assert table in (ROOT / "docs" / "operators.md").read_text()
+    assert table in (ROOT / "docs" / "operators.md").read_text("utf-8")
 
 
 def test_every_public_name_is_in_the_reference():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in avp_fx.__all__ if f"`{name}" not in reference] == []
 
 
@@ -87,3 +87,20 @@ assert "installed" in avp_fx.passes.__file__ and "avp" in torch.compiler.list_ba
 assert avp_fx.transform(torch.nn.Dropout(0.5))(torch.ones(2)).var.tolist() == [1, 1]
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": "installed"}, check=True)
+
+
+def test_a_clone_without_symbolic_links_runs_in_place():
+    for folder in ("avp_fx", "passes"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("passes", "__pycache__"))
+    Path("avp_fx/passes").write_text("../passes")  # as Git writes a link there
+    script = """
+import os, torch, avp_fx
+assert avp_fx.passes.pipeline.__file__.startswith(os.getcwd())
+assert avp_fx.transform(torch.nn.Dropout(0.5))(torch.ones(2)).var.tolist() == [1, 1]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_module_has_the_name_of_a_public_function():
+    modules = {path.stem for folder in ("avp_fx", "passes") for path in (ROOT / folder).rglob("*.py")}
+    assert modules.isdisjoint(avp_fx.__all__)

@@ -131,11 +131,9 @@ def compile_graph(
     return run
 
 
-def _carrier(result: Tensor | Moments, varies: bool) -> Tensor:
-    if isinstance(result, Tensor):
-        return result
+def _carrier(result: Any, varies: bool) -> Tensor:
     # A fixed result may be one that the model keeps for itself, so it stays a plain tensor.
-    return Uncertain(result) if varies else result.mean
+    return result if isinstance(result, Tensor) else Uncertain(result) if varies else result.mean
 
 
 def _raise(error: AvpError, *_: Any) -> NoReturn:

@@ -16,6 +16,7 @@ from avp_fx.core.probes import normal_points
 from avp_fx.core.rows import Rows
 
 Kind = Literal["factor", "gram", "sketch", "samples"]
+_RELATIVE = "sketch", "samples"
 _ELEMENTS_AT_ONCE = 2**20
 
 
@@ -42,10 +43,6 @@ class Correlation:
     untracked: tuple[int, ...] = ()
 
     @property
-    def _is_relative(self) -> bool:
-        return self.kind in ("sketch", "samples")
-
-    @property
     def is_thin(self) -> bool:
         """Whether a few normal variables make up all of the deviation."""
         return self.kind != "factor" and len(self.columns) <= 10
@@ -58,7 +55,7 @@ class Correlation:
     def as_factor(self, var: Tensor) -> "Correlation":
         if self.kind == "factor":
             return self
-        if self._is_relative:
+        if self.kind in _RELATIVE:
             columns = self.columns * (root(var) / root(self.columns.square().sum(0)))
         else:
             rows = Rows(tuple((size,) for size in var.shape), self.independent)
@@ -70,7 +67,7 @@ class Correlation:
             where = (*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))
             return stack.expand(len(stack), *var.shape).movedim(0, -1)[where].movedim(-1, 0)
 
-        whole = self if self._is_relative else self.as_factor(var)
+        whole = self if self.kind in _RELATIVE else self.as_factor(var)
         scales = None if whole.scales is None else pick(whole.scales)
         gain = None if whole.gain is None else whole.gain[index]
         return Correlation(pick(whole.columns), scales, gain, pick(self._labels(var)), whole.kind)
@@ -78,7 +75,7 @@ class Correlation:
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
         total = gain if self.gain is None else gain * self.gain
-        return self if self._is_relative else replace(self, gain=total)
+        return self if self.kind in _RELATIVE else replace(self, gain=total)
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""

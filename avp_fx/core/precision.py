@@ -11,16 +11,8 @@ for _name in ("avp_fx::coarse", "avp_fx::fine"):
     torch.library.impl(_name, "default", Tensor.clone)
     torch.library.register_fake(_name, lambda x: x.new_empty_strided(x.shape, x.stride()))
 
-COARSE, FINE = torch.ops.avp_fx.coarse.default, torch.ops.avp_fx.fine.default
-
-
-def coarse(x: Tensor) -> Tensor:
-    """What is computed from the result may be rounded, up to the next `fine`."""
-    return COARSE(x)
-
-
-def fine(x: Tensor) -> Tensor:
-    return FINE(x)
+# What is computed from the result of `coarse` may be rounded, up to the next `fine`.
+coarse, fine = torch.ops.avp_fx.coarse.default, torch.ops.avp_fx.fine.default
 
 
 def coarsely(function: Map, *tensors: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
-_FOLDERS = Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes"
-LIBRARIES = (*(f"{folder}{os.sep}" for folder in _FOLDERS), contextlib.__file__, "<eval_with_key>")
+_FOLDERS = [f"{x}{os.sep}" for x in (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes")]
+LIBRARIES = (*_FOLDERS, contextlib.__file__, "<eval_with_key>", "<string>")
 Operator = OpOverload | OpOverloadPacket | CustomOpDef
 BatchNorm = nn.modules.batchnorm._BatchNorm
 schema = operator.attrgetter("_schema")

@@ -42,7 +42,7 @@ class Rows:
         """From (*lead, *shape) to (*lead, *rows, block size). `any_order` leaves the block as in memory."""
         lead = tensor.shape[: tensor.ndim - len(self.parts)]
         split = tensor.expand(*lead, *self.shape).reshape(*lead, *self._split)
-        ordered = split.movedim(self._moved(len(lead)), self._front(len(lead)))
+        ordered = split.movedim(*self._places(len(lead)))
         front = len(lead) + len(self.positions)
         if any_order:
             by_stride = sorted(range(front, ordered.ndim), key=lambda axis: -hint(ordered.stride(axis)))
@@ -54,7 +54,7 @@ class Rows:
         *front, entries = tensor.shape
         lead = front[: len(front) - len(self.positions)]
         block = [1] * len(self.block) if isinstance(entries, int) and entries == 1 else self.block
-        split = tensor.reshape(*front, *block).movedim(self._front(len(lead)), self._moved(len(lead)))
+        split = tensor.reshape(*front, *block).movedim(*self._places(len(lead))[::-1])
         if len(self._split) == len(self.parts):
             return split
         return split.expand(*lead, *self._split).reshape(*lead, *self.shape)
@@ -64,8 +64,6 @@ class Rows:
         *lead, entries = columns.shape
         return self.scatter(columns.reshape(*lead, *[1] * len(self.positions), entries))
 
-    def _moved(self, lead: int) -> list[int]:
-        return [lead + place for place in self.positions]
-
-    def _front(self, lead: int) -> list[int]:
-        return list(range(lead, lead + len(self.positions)))
+    def _places(self, lead: int) -> tuple[list[int], list[int]]:
+        """Of the row indices, after `lead` axes: among the parts, and once gathered."""
+        return [lead + place for place in self.positions], list(range(lead, lead + len(self.positions)))

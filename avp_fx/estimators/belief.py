@@ -79,9 +79,6 @@ class Belief:
         parts = {name: part.moved(move) for name, part in self.parts.items()}
         return Belief(move(self.mean), diagonal, pending, parts)
 
-    def columns_of(self, name: str) -> Tensor | None:
-        return self.parts.get(name, Part).columns
-
     def columns(self) -> Tensor | None:
         present = [part.columns for part in self.parts.values() if part.columns is not None]
         return None if not present else present[0] if len(present) == 1 else torch.cat(present)

@@ -46,17 +46,13 @@ class ExactColumns(Estimator):
             width = max((widths[x] for x in node.operands if carries), default=0)
             work += node.pushes(width) + node.passes(2 * (n in design.demand.corrected), width)
             for key in self.sources & {SourceKey(n, True), SourceKey(n, False)}:
-                width = total = total + design.cases * self._count(design, key)
+                width = total = total + design.cases * _count(design, key)
                 work += node.passes(3, width)
             widths.append(width)
         return work
 
     def width(self, design: Design) -> float:
-        return sum(self._count(design, key) for key in self.sources)
-
-    def _count(self, design: Design, key: SourceKey) -> float:
-        count = design.demand.sources[key]
-        return count if count < math.inf else design.graph.nodes[key.node].size
+        return sum(_count(design, key) for key in self.sources)
 
     def reason(self, design: Design) -> str:
         whose = "each source" if self.sources == set(design.demand.wanted) else "some noise sites"
@@ -68,7 +64,7 @@ class ExactColumns(Estimator):
         return "low-rank" if None in design.arriving[n] else "full", "each source has columns of its own"
 
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
-        widths = [stack.shape[0] for x in operands if (stack := x.columns_of(self.name)) is not None]
+        widths = [x.parts[self.name].columns.shape[0] for x in operands if self.name in x.parts]
         if not widths:
             return belief
         width: Any = reduce(torch.sym_max, widths)  # type: ignore[arg-type]
@@ -85,6 +81,10 @@ class ExactColumns(Estimator):
         return belief.with_part(self.name, Factor(columns))
 
 
+def _count(design: Design, key: SourceKey) -> float:
+    return count if (count := design.demand.sources[key]) < math.inf else design.graph.nodes[key.node].size
+
+
 def _selections(design: Design) -> Iterator[frozenset[SourceKey]]:
     """Every source; or the smallest or the last sites, whose few variables a sketch serves worst."""
     counts, options = design.untracked, design.options
@@ -97,8 +97,8 @@ def _selections(design: Design) -> Iterator[frozenset[SourceKey]]:
 
 
 def _padded(belief: Belief, width: int) -> Tensor:
-    stack = belief.columns_of(ExactColumns.name)
-    return belief.zeros(width) if stack is None else with_columns(stack, width)
+    part = belief.parts.get(ExactColumns.name)
+    return belief.zeros(width) if part is None else with_columns(part.columns, width)
 
 
 @dataclass(frozen=True)

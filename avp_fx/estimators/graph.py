@@ -56,8 +56,6 @@ class Node:
     size: float
     """The entries of one row in the captured example, which costs are counted on."""
     push_work: float
-    pull_work: float
-    """The same for its transpose."""
     push_kernels: int
     grid_points: int
 
@@ -69,10 +67,9 @@ class Node:
     def reads_correlations(self) -> bool:
         return self.combines_correlated and self.kind == "nonlinear"
 
-    def pushes(self, count: float, transposed: bool = False) -> float:
-        """The work of carrying `count` deviations through it."""
-        each = self.pull_work if transposed else self.push_work
-        return count * each + bool(count) * self.push_kernels * LAUNCH_WORK
+    def pushes(self, count: float) -> float:
+        """The work of carrying `count` deviations through it, either way."""
+        return count * self.push_work + bool(count) * self.push_kernels * LAUNCH_WORK
 
     def moments(self, count: float) -> float:
         """The work of its rule's own formulas, for `count` means."""

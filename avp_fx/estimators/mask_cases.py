@@ -107,11 +107,12 @@ def _masks(design: Design, ends: Iterable[int]) -> list[int]:
 
 
 def _errors(design: Design) -> dict[int, float]:
-    """Of those Gaussians, by site, taking each site to cause variance in proportion to its rate."""
+    """Of those Gaussians, by site, taking n masks of rate p to cause variance in proportion to p / n."""
     sites = {n: design.graph.nodes[n] for n in _masks(design, design.graph.outputs)}
-    total = sum(site.drop_rate for site in sites.values())
+    variances = {n: site.drop_rate / max(1, site.variables) for n, site in sites.items()}
+    total = sum(variances.values()) or 1
     # Their sum is one over the number of equal masks that all of them amount to.
-    weights = {n: (site.drop_rate / total) ** 2 / max(1, site.variables) for n, site in sites.items()}
+    weights = {n: (variances[n] / total) ** 2 / max(1, site.variables) for n, site in sites.items()}
     scales = heuristics.FEW_MASKS_ERROR, heuristics.LONE_MASK_ERROR
     shares = {n: weights[n] / (site.drop_rate * (1 - site.drop_rate)) for n, site in sites.items()}
     return {n: scales[sites[n].variables == 1] * sum(weights.values()) ** 2 * shares[n] for n in sites}

@@ -73,9 +73,9 @@ class Sketch(Estimator):
         return self.rank
 
     def error(self, design: Design) -> float:
-        # A site matters as much as it has nodes after it that carry columns.
+        # An early site matters most: each later step both amplifies and mixes its noise.
         carriers, sites = sorted(design.demand.carriers), design.graph.sites(design.body)
-        reach = {n: 1 + len(carriers) - bisect_left(carriers, n) for n in sites}
+        reach = {n: (1 + len(carriers) - bisect_left(carriers, n)) ** 2 for n in sites}
         held = sum(reach[key.node] for key in design.trackers if key.is_site and key not in self.sources)
         share = max(1 - held / sum(reach.values()), heuristics.LEAST_SKETCHED_SHARE)
         outputs = len(_sketched_outputs(design)) / len(design.graph.outputs)
@@ -96,8 +96,11 @@ class Sketch(Estimator):
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         if not any(self.name in x.parts for x in operands):
             return belief
-        stacks = (x.zeros(self.rank) if (own := x.columns_of(self.name)) is None else own for x in operands)
-        part = self._part(run, n, coarsely(run.linear[n].push, *stacks))
+        stacks = (
+            x.parts[self.name].columns if self.name in x.parts else x.zeros(self.rank) for x in operands
+        )
+        corrects = n in run.design.demand.corrected
+        part = _Probed(run.design.graph.nodes[n].pooling, corrects, coarsely(run.linear[n].push, *stacks))
         if not part.corrects or belief.diagonal is None:
             return belief.with_part(self.name, part)
         var = _rescaled(belief.diagonal, part.columns, part.pooling)
@@ -109,10 +112,8 @@ class Sketch(Estimator):
         run.directions[key] = probes(source.block, self.rank, 2 * key.node + key.is_site, belief.mean)
         columns = source.response(coarse(stored_like(source.arranged(run.directions[key]), belief.mean)))
         columns = belief.parts[self.name].columns + columns if self.name in belief.parts else columns
-        return super().admit(run, key, belief).with_part(self.name, self._part(run, key.node, fine(columns)))
-
-    def _part(self, run: Run, n: int, columns: Tensor) -> "_Probed":
-        return _Probed(run.design.graph.nodes[n].pooling, n in run.design.demand.corrected, columns)
+        pooling, corrects = run.design.graph.nodes[key.node].pooling, key.node in run.design.demand.corrected
+        return super().admit(run, key, belief).with_part(self.name, _Probed(pooling, corrects, fine(columns)))
 
 
 def _sketched_outputs(design: Design) -> set[int]:

@@ -8,20 +8,19 @@ carries their covariance on as exact columns.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from avp_fx.core.correlation import Estimate, from_gram
-from avp_fx.core.layout import Map
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
-from avp_fx.estimators.heuristics import MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
+from avp_fx.estimators.heuristics import ENTRY_WORK, MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
 from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Joint, Run
 
@@ -53,16 +52,16 @@ class Sweeps(Estimator):
     def work(self, design: Design) -> float:
         nodes, users, count = design.graph.nodes, design.graph.users, _count(design)
         swept = design.graph.upstream(design.targets) - design.demand.certain
-        sweeps = count * design.cases
-        work = sum(nodes[n].pushes(sweeps, True) + nodes[n].passes(len(users[n]) > 1, sweeps) for n in swept)
+        sweeps, per_product = count * design.cases, 1 if count > 2 else 2 * ENTRY_WORK  # see `gram`
+        work = sum(nodes[n].pushes(sweeps) + nodes[n].passes(len(users[n]) > 1, sweeps) for n in swept)
         for node in (nodes[key.node] for key in design.demand.sources if key.node in swept):
             # A mask on correlated entries has variables for each column that reaches it.
             layers = 1 + node.masks_correlated * design.width / 4
-            work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size
+            work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size * per_product
         return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
 
     def reason(self, design: Design) -> str:
-        return f"as many transposed passes give the covariance of a row's {_count(design)} outputs"
+        return f"a transposed pass for each of a row's outputs ({_count(design)}) gives their covariance"
 
     def form(self, design: Design, n: int) -> tuple[str, str] | None:
         if n in design.targets:
@@ -146,14 +145,8 @@ def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
             continue
         yield n, cotangent
         operands = run.design.graph.nodes[n].operands
-        pulled = _transposed(linear.push, [run.linear[x].mean for x in operands], coarse(cotangent))
+        # Nothing reads the forward half of this, so it is pruned from the traced graph.
+        origins = [mean.new_empty(sum(sizes), *mean.shape) for mean in (run.linear[x].mean for x in operands)]
+        pulled = torch.func.vjp(linear.push, *origins)[1](coarse(cotangent)) if operands else ()
         for x, part in zip(operands, pulled, strict=True):
             waiting[x] = fine(waiting[x] + part if x in waiting else part)
-
-
-def _transposed(push: Map, means: Sequence[Tensor], cotangent: Tensor) -> Sequence[Tensor]:
-    if not means:
-        return ()
-    # Nothing reads the forward half of this, so it is pruned from the traced graph.
-    origins = [mean.new_empty(cotangent.shape[0], *mean.shape) for mean in means]
-    return torch.func.vjp(push, *origins)[1](cotangent)

@@ -84,9 +84,9 @@ def _site_row(name: str, sites: Sequence[NoiseSite]) -> tuple[Any, ...]:
 
 def _node_row(name: str, nodes: Sequence[NodePlan]) -> tuple[Any, ...]:
     what = _listed([nodes[0].operator], 12) if len(nodes) == 1 else len(nodes)
-    reason = mode(node.reason.partition(";")[0] for node in nodes if node.form == nodes[-1].form)
-    path = name if len(name) <= 34 else f"…{name[-33:]}"
-    return path, what, nodes[-1].form, _verdict(all(node.exact for node in nodes)), reason
+    form, reason = mode((node.form, node.reason.partition(";")[0]) for node in nodes)
+    path = name if len(name) <= 38 else f"…{name[-37:]}"
+    return path or "model", what, form, _verdict(all(node.exact for node in nodes)), reason
 
 
 def _listed(words: Iterable[str], width: int) -> str:

@@ -87,20 +87,16 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.bernoulli.default: lambda p, **_: coin(p, p),
     aten.bernoulli.p: lambda x, p=0.5, **_: coin(x, p),
     aten.bernoulli.Tensor: lambda x, p, **_: coin(x, p),
-    aten.randn.default: lambda size, **kw: gaussian(_blank(size, **kw)),
-    aten.randn.generator: lambda size, **kw: gaussian(_blank(size, **kw)),
+    **dict.fromkeys((aten.randn.default, aten.randn.generator), lambda n, **kw: gaussian(_blank(n, **kw))),
+    **dict.fromkeys((aten.rand.default, aten.rand.generator), lambda n, **kw: uniform(_blank(n, **kw))),
     aten.randn_like.default: lambda x, **kw: gaussian(_like(x, **kw)),
-    aten.rand.default: lambda size, **kw: uniform(_blank(size, **kw)),
-    aten.rand.generator: lambda size, **kw: uniform(_blank(size, **kw)),
     aten.rand_like.default: lambda x, **kw: uniform(_like(x, **kw)),
     aten.uniform.default: lambda x, low=0.0, high=1.0, **_: (
         uniform(_like(x)) if (low, high) == (0, 1) else low + (high - low) * uniform(_like(x))
     ),
     aten.normal_functional.default: lambda x, mean=0.0, std=1.0, **_: mean + std * gaussian(_like(x)),
     aten.normal.float_float: lambda mean, std, size, **kw: mean + std * gaussian(_blank(size, **kw)),
-    aten.normal.Tensor_float: _normal,
-    aten.normal.float_Tensor: _normal,
-    aten.normal.Tensor_Tensor: _normal,
+    **dict.fromkeys((aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor), _normal),
     aten.rrelu_with_noise_functional.default: _rrelu,
     aten.rrelu.default: lambda x, *settings: _rrelu(x, x, *settings)[0],
 }

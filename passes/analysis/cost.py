@@ -87,14 +87,6 @@ def _arithmetic(op: Any, args: Any, result: Tensor) -> int:
     return (entries(args[0]) if kind in _REDUCTIONS else size) * ENTRY_WORK
 
 
-def transpose_ratio(node: fx.Node) -> float:
-    """A convolution's transpose is one over its input's positions, unless it has a stride."""
-    if node.target != aten.convolution.default or node.args[6] or set(node.args[3]) != {1}:  # type: ignore[arg-type]
-        return 1.0
-    before, after = (math.prod(map(hint, value(x).shape[2:])) for x in (node.args[0], node))
-    return before / max(1, after)
-
-
 def total_work(nodes: Iterable[fx.Node]) -> Work:
     return Work(*map(sum, zip(*map(work, nodes), strict=True)))
 

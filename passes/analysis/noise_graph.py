@@ -7,7 +7,7 @@ import sympy
 from avp_fx.core import private
 from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
 from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, USUAL_RATE
-from avp_fx.passes.analysis.cost import Work, entries, is_product, transpose_ratio, work
+from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.analysis.pooling import poolings
 from avp_fx.passes.editing import drop_rate, value
@@ -55,7 +55,6 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             pooling=pooling,
             size=entries(value(node)) / rows,
             push_work=repeats * push.arithmetic / rows,
-            pull_work=repeats * push.arithmetic / rows * transpose_ratio(node),
             push_kernels=repeats * push.kernels,
             grid_points=step.grid_points,
         )

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from avp_fx.core import private
 from avp_fx.core.cloning import cloned
 from avp_fx.core.errors import AvpError, CaptureError
+from avp_fx.core.numerics import root
 from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
@@ -150,7 +151,7 @@ def _example(tensor: Tensor) -> Tensor:
 
 
 def _perturbed(mean: Tensor, var: Tensor) -> Tensor:
-    return mean + (gaussian(var) * (var + 1e-30).sqrt()).to(mean.dtype)
+    return mean + (gaussian(var) * root(var)).to(mean.dtype)
 
 
 def _explained(error: Exception) -> str:

@@ -64,7 +64,7 @@ def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
 def expose_draws(module: fx.GraphModule, rates: Rates) -> None:
     graph = module.graph
     for node in list(graph.nodes):
-        if str(node.target).startswith("aten._assert") or str(node.target).startswith("aten.sym_constrain"):
+        if str(node.target).startswith(("aten._assert", "aten.sym_constrain")):
             graph.erase_node(node)
     dropouts = {node for node in graph.nodes if node.target == DROP}
     for node in list(graph.nodes):
@@ -108,13 +108,10 @@ def _as_coin(node: fx.Node) -> None:
             below = (name in (aten.lt, aten.le)) == (user.args[0] is node)
             heads = emit(user, lambda x, p, below=below: coin(x, p if below else 1 - p) != 0, like, others[0])
             return replace(user, heads)
-        if name == aten.add and isinstance(shift, int) and not user.kwargs and _is_fraction(others[0]):
+        adds = name == aten.add and isinstance(shift, int) and not user.kwargs
+        if adds and isinstance(others[0], float) and 0 <= others[0] <= 1:
             shift = others[0]
         elif name not in (aten._to_copy, aten.clone, aten.detach, aten.alias):
             return None
         node = user
     return None
-
-
-def _is_fraction(number: Any) -> bool:
-    return isinstance(number, float) and 0 <= number <= 1

@@ -52,9 +52,8 @@ def _batch_symbol(prefix: Prefix, facts: Dependence) -> sympy.Symbol | None:
         return None
     if any(sum(size.has(batch) for parts in layout.parts for size in parts) != 1 for layout in facts.layouts):
         return None
-    for node in (*prefix.nodes, *prefix.outputs):
-        sizes = [n for n in sizes_of(value(node)) if n.has(batch)]
-        if not isinstance(value(node), Tensor) or sizes not in ([], [batch]):
+    for x in value([*prefix.nodes, *prefix.outputs]):
+        if not isinstance(x, Tensor) or [n for n in sizes_of(x) if n.has(batch)] not in ([], [batch]):
             return None
     numbers = (value(x) for n in facts.nodes if n.target not in _TAKE_SHAPES for x in n.all_input_nodes)
     reads_batch = any(isinstance(n, torch.SymInt) and private.expression(n).has(batch) for n in numbers)

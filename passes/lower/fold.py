@@ -54,7 +54,6 @@ def _worth_storing(node: fx.Node) -> bool:
         result = of.meta.get("val")
         return entries(result) * result.element_size() if isinstance(result, Tensor) else 0
 
-    is_tensor = isinstance(node.meta.get("val"), Tensor)
-    if node.op == "get_attr" or not is_tensor or node.target == torch.ops.aten.expand.default:
-        return False
-    return size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)
+    is_computed = node.op != "get_attr" and node.target != torch.ops.aten.expand.default
+    is_small = size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)
+    return is_computed and is_small and isinstance(node.meta.get("val"), Tensor)

@@ -55,8 +55,7 @@ def free_layouts(graph: fx.Graph) -> None:
 
 
 def _channels_last(x: Tensor, weight: Tensor, *settings: Any) -> Any:
-    layout = _CHANNELS_LAST.get(x.ndim)
-    if layout is None or hint(x.stride(1)) == 1 or hint(x.shape[1]) == 1:
+    if (layout := _CHANNELS_LAST.get(x.ndim)) is None or hint(x.stride(1)) == 1 or hint(x.shape[1]) == 1:
         return NotImplemented
     return aten.convolution.default(x.clone(memory_format=layout), weight, *settings)
 

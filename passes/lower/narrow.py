@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.core.precision import COARSE, FINE
+from avp_fx.core.precision import coarse, fine
 from avp_fx.passes.editing import aten, families, family
 
 _NARROWABLE = families(
@@ -44,10 +44,10 @@ def narrow(module: fx.GraphModule, enabled: bool) -> fx.GraphModule:
         return forms.setdefault((node, dtype), cast)
 
     for node in module.graph.nodes:
-        if node.target in (COARSE, FINE):
+        if node.target in (coarse, fine):
             (x,) = node.all_input_nodes
             origin[node] = origin.get(x, x)
-            marked.update([node] if enabled and node.target == COARSE else [])
+            marked.update([node] if enabled and node.target == coarse else [])
             continue
         read = marked.intersection(node.all_input_nodes)
         reached = any(isinstance(x.meta.get("val"), Tensor | tuple | list) for x in read)

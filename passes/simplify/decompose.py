@@ -38,11 +38,8 @@ def _expanded(node: fx.Node) -> bool:
         return False
     if private.is_composite(op):
         return substitute(node, TracedThrough(op))
-    if op in private.core_decompositions() and not _is_curve(node):
+    # A pointwise function of one random tensor is integrated as it stands.
+    is_curve = is_pointwise(op) and sum(map(is_random, node.all_input_nodes)) == 1
+    if op in private.core_decompositions() and not is_curve:
         return substitute(node, TracedThrough(private.core_decompositions()[op]))
     return False
-
-
-def _is_curve(node: fx.Node) -> bool:
-    """A pointwise function of one random tensor is integrated as it stands."""
-    return is_pointwise(node.target) and sum(map(is_random, node.all_input_nodes)) == 1

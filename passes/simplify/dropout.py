@@ -32,7 +32,7 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
 
     def applied(operand: Any) -> fx.Node:
         args, kwargs = fx.node.map_arg((user.args, user.kwargs), lambda a: operand if a is node else a)
-        return emit(user, user.target, *args, **kwargs)  # type: ignore[arg-type]
+        return emit(user, user.target, *args, **kwargs)
 
     def dropped(operand: fx.Node, result: Tensor) -> fx.Node:
         before = value(node)
@@ -56,7 +56,7 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
     for previous, step in zip([node, *path], path, strict=False):
         same = {a: a for a in step.all_input_nodes}
         swapped = [fx.node.map_arg((step.args, step.kwargs), (same | {previous: end}).get) for end in ends]
-        ends = [emit(user, step.target, *args, **kwargs) for args, kwargs in swapped]  # type: ignore[arg-type]
+        ends = [emit(user, step.target, *args, **kwargs) for args, kwargs in swapped]
         for end in ends:
             end.meta.update(provenance(step))
     jump = emit(user, lambda kept, lost, k: (kept - lost) * k.to(kept.dtype), *ends, keep)

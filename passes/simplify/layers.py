@@ -89,7 +89,7 @@ def pool_before_relu(node: fx.Node) -> None:
     """max relu(x) = relu(max x), and it is x that is nearly Gaussian."""
     relu: Any = node.args[0] if node.target in MAXIMA else None
     if relu is not None and relu.target == aten.relu.default:
-        pooled = emit(node, node.target, relu.args[0], *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+        pooled = emit(node, node.target, relu.args[0], *node.args[1:], **node.kwargs)
         node.meta.update(provenance(relu))
         replace(node, emit(node, torch.relu, pooled))
 

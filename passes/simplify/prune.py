@@ -33,7 +33,7 @@ def prune(graph: fx.Graph) -> None:
             return emit(node, lambda t: t.select(axis, index).unsqueeze(axis), x)
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
-        narrowed[node] = emit(node, node.target, *args, **kwargs)  # type: ignore[arg-type]
+        narrowed[node] = emit(node, node.target, *args, **kwargs)
         for user in value_users(node):
             if user.target == aten.select.int:
                 replace(user, emit(user, aten.select.int, narrowed[node], axis, 0))

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -71,3 +73,20 @@ def test_check_measures_a_known_error():
         (0, 0.5, 0.5, 0.5), abs=0.02
     )
     assert report.worth == pytest.approx(4, rel=0.1)
+
+
+def test_threads_leave_pytorch_as_it_was():
+    original, sampler, x = (
+        torch._C._select_conv_backend,
+        avp_fx.monte_carlo(mlp(32, 64, 8), 64),
+        torch.ones(8, 32),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        assert all(result.var.all() for result in pool.map(sampler, [x] * 200))
+    assert torch._C._select_conv_backend is original
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_progress_is_a_bar_that_redraws_its_line(progress, capsys):
+    avp_fx.monte_carlo(mlp(3, 4, 2), 8, progress=progress)(torch.ones(2, 3))
+    assert ("\rSampling:   0%|" in capsys.readouterr().err) == progress

@@ -96,3 +96,18 @@ def test_variance_cannot_be_dropped_by_accident():
 def test_an_unknown_option_raises():
     with pytest.raises(avp_fx.OptionError, match="covariance"):
         compiled(nn.Dropout(0.5), covariance="full")(torch.ones(2, 3))
+
+
+def test_dynamos_settings_are_left_as_they_were():
+    def forward(self, x, breaks):
+        y = self.rnn(x)[0]
+        if breaks:
+            print(end="")
+        return y
+
+    model, x = Function(forward, rnn=nn.RNN(3, 4, 2, dropout=0.3)).eval(), torch.randn(2, 2, 3)
+    assert (avp_fx.moments(compiled(avp_fx.stochastic(model))(x, False)).var > 0).any()
+    assert not torch._dynamo.config.allow_rnn
+    with pytest.raises(RuntimeError, match="graph break"):
+        compiled(avp_fx.stochastic(model))(x, True)
+    assert not torch._dynamo.config.allow_rnn

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import avp_fx
 from tests.oracles import mlp
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def on_two_ranks(script):
