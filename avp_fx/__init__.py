@@ -36,10 +36,9 @@ __all__ = [
     "register_rule", "stochastic", "transform",
 ]  # fmt: skip
 
-# A pickle names a class by its module, and only this one is sure to stay.
-for _public in (*map(globals().get, __all__), BatchStatistics.Draw):
-    if isinstance(_public, type):
-        _public.__module__ = __name__
+# A pickle names a class or a function by its module, and only this one is sure to stay.
+for _public in (*map(globals().__getitem__, __all__), BatchStatistics.Draw):
+    _public.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """`calibrate`: fits the size of the uncertainty to labels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -105,21 +105,19 @@ def _noise(pairs: Tensor, conformal: bool) -> dict[str, Tensor]:
 
 def _losses(result: Moments, labels: Tensor, dim: int | None) -> Tensor:
     """The batch's negative log-likelihood at each of the temperatures. Negative labels are ignored."""
-    loss = _binary_loss(labels.reshape(result.shape)) if labels.numel() == result.mean.numel() else None
-    axis = None if loss else _class_axis(result, labels, dim)
+    axis = None if labels.numel() == result.mean.numel() else _class_axis(result, labels, dim)
+    labels = labels.reshape(result.shape) if axis is None else labels
 
-    def categorical(probs: Tensor) -> Tensor:
-        known = (labels >= 0) & (labels < probs.shape[axis])  # type: ignore[index]
-        chance = probs.movedim(axis, -1)[known].gather(-1, labels[known, None].long())  # type: ignore[arg-type]
+    def loss(probs: Tensor) -> Tensor:
+        if axis is None:
+            known = labels >= 0
+            return F.binary_cross_entropy(probs[known].clamp(0, 1), labels[known].float(), reduction="sum")
+        known = (labels >= 0) & (labels < probs.shape[axis])
+        chance = probs.movedim(axis, -1)[known].gather(-1, labels[known, None].long())
         return -chance.clamp_min(1e-30).log().sum()
 
     scaled = (result.scaled(1 / t, 1 / t).probs(axis) for t in _TEMPERATURES.tolist())
-    return torch.stack([(loss or categorical)(probs.float()) for probs in scaled]).double().cpu()
-
-
-def _binary_loss(labels: Tensor) -> Callable[[Tensor], Tensor]:
-    known = labels >= 0
-    return lambda p: F.binary_cross_entropy(p[known].clamp(0, 1), labels[known].float(), reduction="sum")
+    return torch.stack([loss(probs.float()) for probs in scaled]).double().cpu()
 
 
 def _class_axis(result: Moments, labels: Tensor, dim: int | None) -> int:

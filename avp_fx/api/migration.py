@@ -5,11 +5,11 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from avp_fx.api import added_dropout, batchnorm_noise, checking, sampling, transformed
-from avp_fx.core import errors
-from avp_fx.results import calibration, plan
+from avp_fx.api.added_dropout import AddedDropout
+from avp_fx.api.batchnorm_noise import BatchStatistics
+from avp_fx.api.transformed import Transformed, expect_calibration, follow_weights
+from avp_fx.core.options import Options
 from avp_fx.results.result import Moments
-from avp_fx.runtime import noisy_view
 
 
 def _upgrading(cls: type, upgrade: Callable[[Any], dict[str, Any]]) -> type:
@@ -27,24 +27,22 @@ def _moments(state: tuple[None, dict[str, Any]]) -> dict[str, Any]:
     return old | {"var": old["epistemic"], "aleatoric_var": old["aleatoric"]}
 
 
-_Transformed = _upgrading(transformed.Transformed, lambda state: state | {"options": vars(state["options"])})
-_Dropout, _Statistics = added_dropout.AddedDropout, batchnorm_noise.BatchStatistics
-_FORMAT_1: dict[str, dict[str, Any]] = {
-    "adding": {"AddedDropout": _Dropout, "_drop_input": _Dropout.drop_input}
-    | {"BatchStatistics": _Statistics, "_Draw": _Statistics.Draw, "_vary": _Statistics.vary},
-    "calibration": {"Calibration": calibration.Calibration},
-    "checking": {"Report": checking.Report},
-    "covariance": {},
-    "covariance.stored": {"Correlation": SimpleNamespace},
-    "errors": {name: x for name, x in vars(errors).items() if isinstance(x, type)},
-    "options": {"Options": SimpleNamespace},
-    "passes.explain": {"Plan": plan.Plan, "NoiseSite": plan.NoiseSite, "NodePlan": plan.NodePlan},
-    "pipeline": {"Transformed": _Transformed, "_follow_weights": transformed.follow_weights}
-    | {"_expect_calibration": transformed.expect_calibration},
-    "result": {"Moments": _upgrading(Moments, _moments), "Link": SimpleNamespace},
-    "sampling": {"MonteCarlo": sampling.MonteCarlo},
-    "specialize": {"_Cache": dict},
-    "views": {"Stochastic": noisy_view.Stochastic},
-}
-for _name, _members in _FORMAT_1.items():
-    vars(sys.modules.setdefault(f"avp_fx.{_name}", ModuleType(f"avp_fx.{_name}"))).update(_members)
+_Transformed = _upgrading(Transformed, lambda state: state | {"options": vars(state["options"])})
+# Any of the old modules gives these names, and the public ones.
+_RENAMED: dict[str, Any] = {"Transformed": _Transformed, "Moments": _upgrading(Moments, _moments)}
+_RENAMED |= {"Correlation": SimpleNamespace, "Link": SimpleNamespace, "Options": Options, "_Cache": dict}
+_RENAMED |= {"_expect_calibration": expect_calibration, "_follow_weights": follow_weights}
+_RENAMED |= {"_drop_input": AddedDropout.drop_input}
+_RENAMED |= {"_Draw": BatchStatistics.Draw, "_vary": BatchStatistics.vary}
+_MODULES = "adding backend calibration checking covariance covariance.stored errors fitting loading options"
+_MODULES += " passes.explain pipeline result rules.custom sampling specialize views"
+
+
+def _member(name: str) -> Any:
+    if name not in (*_RENAMED, *vars(package := sys.modules["avp_fx"]).get("__all__", ())):
+        raise AttributeError(name)
+    return _RENAMED.get(name) or getattr(package, name)
+
+
+for _name in _MODULES.split():
+    vars(sys.modules.setdefault(f"avp_fx.{_name}", ModuleType(f"avp_fx.{_name}")))["__getattr__"] = _member

@@ -9,5 +9,5 @@ from avp_fx.estimators.sketch import Sketch
 from avp_fx.estimators.subspace import Subspace
 from avp_fx.estimators.sweeps import Sweeps
 
-# Each sees what those before it have taken on, and offers to do some of what is left.
+# Each sees what those before it have taken on, and offers some of what is left. The diagonal stays last.
 ESTIMATORS: list[type[Estimator]] = [Sweeps, MaskCases, Quadrature, ExactColumns, Subspace, Sketch, Diagonal]

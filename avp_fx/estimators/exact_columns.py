@@ -67,7 +67,7 @@ class ExactColumns(Estimator):
         widths = [x.parts[self.name].columns.shape[0] for x in operands if self.name in x.parts]
         if not widths:
             return belief
-        width: Any = reduce(torch.sym_max, widths)  # type: ignore[arg-type]
+        width: Any = reduce(torch.sym_max, widths)
         return belief.with_part(self.name, Factor(run.linear[n].push(*(_padded(x, width) for x in operands))))
 
     def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:

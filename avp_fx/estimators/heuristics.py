@@ -1,4 +1,4 @@
-"""Every number that steers a plan, with its reason."""
+"""The numbers that steer a plan, each with its reason. An estimator's `work` only counts its own kernels."""
 
 from typing import Any
 
@@ -11,12 +11,11 @@ LEAST_WORK_FOR_BFLOAT16 = 2**17
 
 # In forward passes. A sampling loop takes 30 or more, so a dearer plan would not replace it.
 BUDGET = 40
-# Where the cheapest sound plan is near the budget or over it, a better one may cost this many times as much.
+# Where even the cheapest plan is near the budget or over it, a better one may cost this many times as much.
+# The budget itself stretches by as much if that is the only way to a tolerated error.
 LEEWAY = 1.5
-# A plan is sound if its estimators' error, as below, is no more than that of about 30 samples.
+# The error of about 30 samples. A plan with more is the last resort.
 TOLERATED_ERROR = 0.03
-# Beyond this many passes, sampling itself is the sound way.
-MOST_COST = 160
 
 # Errors are squared, and in units of the true variance: about 1 / worth. They only rank plans.
 # What the Gaussian fit of each nonlinear step leaves, whichever estimators run.
@@ -34,8 +33,9 @@ SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
 FEW_MASKS_ERROR, LONE_MASK_ERROR = 8, 0.04
 # Stands for a rate that is a tensor, on whose value no plan may depend.
 USUAL_RATE = 0.1
-# Times p², for taking the effects of single drops to add.
-JOINT_DROPS_ERROR = 0.4
+# Times p (Σ p)², for taking the effects of single drops to add. Where more than two drops are expected, a
+# single one is no guide, and the masks' sum is closer to Gaussian.
+JOINT_DROPS_ERROR, MOST_EXPECTED_DROPS = 0.03, 2
 # Probabilities are integrated less well over many columns than over a small matrix, and more slowly.
 MANY_COLUMNS_ERROR = 1e-4
 # An output that has lost some of its correlations counts as a poor estimate.

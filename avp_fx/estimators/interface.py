@@ -108,7 +108,7 @@ class Design:
         return replace(self, estimators=(*self.estimators, estimator), **settled)
 
     def uses(self, kind: type[Estimator]) -> bool:
-        return any(type(estimator) is kind for estimator in self.estimators)
+        return kind in map(type, self.estimators)
 
     def ranks(self, least: int) -> list[int]:
         """Those worth offering: the user's, or doublings of the least that is sound."""

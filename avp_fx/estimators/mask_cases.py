@@ -38,7 +38,8 @@ class MaskCases(Estimator):
         for fixed in heuristics.doubling_prefixes(sites):
             masks = sum(nodes[n].variables for n in fixed)
             sources = frozenset(SourceKey(n, True) for n in fixed)
-            for cases in sorted({masks + 1, 2**masks}) if 0 < masks < heuristics.MOST_CASES else ():
+            rare = masks > 1 and _expected_drops(design, fixed) <= heuristics.MOST_EXPECTED_DROPS
+            for cases in [masks + 1] * rare + [2**masks] if 0 < masks < heuristics.MOST_CASES else ():
                 if cases <= heuristics.MOST_CASES:
                     offer = cls(cases == 2**masks, sources=sources)
                     yield design.plus(offer, fixed=tuple(sorted(fixed)), cases=int(cases))
@@ -54,7 +55,8 @@ class MaskCases(Estimator):
     def error(self, design: Design) -> float:
         rate = max(design.graph.nodes[n].drop_rate for n in design.fixed)
         others = sum(error for n, error in _errors(design).items() if n not in design.fixed)
-        return others + (0 if self.exhaustive else heuristics.JOINT_DROPS_ERROR * rate**2)
+        joint_drops = heuristics.JOINT_DROPS_ERROR * rate * _expected_drops(design, design.fixed) ** 2
+        return others + (0 if self.exhaustive else joint_drops)
 
     def is_exact(self, design: Design) -> bool:
         return self.exhaustive
@@ -106,13 +108,19 @@ def _masks(design: Design, ends: Iterable[int]) -> list[int]:
     return sorted(n for n in before if 0 < design.graph.nodes[n].drop_rate < 1)
 
 
+def _expected_drops(design: Design, sites: Iterable[int]) -> float:
+    return sum(design.graph.nodes[n].drop_rate * design.graph.nodes[n].variables for n in sites)
+
+
 def _errors(design: Design) -> dict[int, float]:
     """Of those Gaussians, by site, taking n masks of rate p to cause variance in proportion to p / n."""
     sites = {n: design.graph.nodes[n] for n in _masks(design, design.graph.outputs)}
     variances = {n: site.drop_rate / max(1, site.variables) for n, site in sites.items()}
     total = sum(variances.values()) or 1
-    # Their sum is one over the number of equal masks that all of them amount to.
-    weights = {n: (variances[n] / total) ** 2 / max(1, site.variables) for n, site in sites.items()}
-    scales = heuristics.FEW_MASKS_ERROR, heuristics.LONE_MASK_ERROR
-    shares = {n: weights[n] / (site.drop_rate * (1 - site.drop_rate)) for n, site in sites.items()}
-    return {n: scales[sites[n].variables == 1] * sum(weights.values()) ** 2 * shares[n] for n in sites}
+    # Each mask's squared share of the variance, summed over the site. n equal masks give 1 / n.
+    squares = {n: (variances[n] / total) ** 2 / max(1, site.variables) for n, site in sites.items()}
+    errors, overall = {}, sum(squares.values()) ** 2
+    for n, site in sites.items():
+        scale = heuristics.LONE_MASK_ERROR if site.variables == 1 else heuristics.FEW_MASKS_ERROR
+        errors[n] = scale * overall * squares[n] / (site.drop_rate * (1 - site.drop_rate))
+    return errors

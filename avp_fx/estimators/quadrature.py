@@ -35,7 +35,7 @@ class Quadrature(Estimator):
     @classmethod
     def obstacle(cls, design: Design) -> str:
         if not design.targets_suffice or design.fixed:
-            return "it needs swept outputs, and no mask cases"
+            return "mask cases are in use" if design.fixed else "it needs swept outputs"
         if not _can_saturate(design, design.targets):
             return "no nonlinearity is fitted to a sum of correlated entries"
         return "" if _has_few_outputs(design.graph) else "no one direction dominates so many outputs"

@@ -27,11 +27,8 @@ from avp_fx.estimators.graph import Pooling
 from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.run import Run
 
-_RESAMPLERS = {
-    1: (F.avg_pool1d, torch.ops.aten.upsample_linear1d.default),
-    2: (F.avg_pool2d, torch.ops.aten.upsample_bilinear2d.default),
-    3: (F.avg_pool3d, torch.ops.aten.upsample_trilinear3d.default),
-}
+_POOLS = F.avg_pool1d, F.avg_pool2d, F.avg_pool3d
+_RESIZES = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +74,7 @@ class Sketch(Estimator):
         carriers, sites = sorted(design.demand.carriers), design.graph.sites(design.body)
         reach = {n: (1 + len(carriers) - bisect_left(carriers, n)) ** 2 for n in sites}
         held = sum(reach[key.node] for key in design.trackers if key.is_site and key not in self.sources)
-        share = max(1 - held / sum(reach.values()), heuristics.LEAST_SKETCHED_SHARE)
+        share = 1 - (1 - heuristics.LEAST_SKETCHED_SHARE) * held / sum(reach.values())
         outputs = len(_sketched_outputs(design)) / len(design.graph.outputs)
         whole = outputs * heuristics.OUTPUT_SKETCH_ERROR + (1 - outputs) * heuristics.HIDDEN_SKETCH_ERROR
         return whole * share * heuristics.error_left(self.rank, self.least)
@@ -177,7 +174,7 @@ def _seen(sketch: Tensor) -> Tensor:
 
 
 def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
-    pool, resize = _RESAMPLERS[space]
+    pool, resize = _POOLS[space - 1], getattr(torch.ops.aten, _RESIZES[space - 1]).default
     window = [min(heuristics.NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
     pooled = batched(lambda t: pool(t, window, ceil_mode=True), space + 1)
     ratio = pooled(seen) / (pooled(diagonal.expand_as(seen)) + TINY)

@@ -79,14 +79,17 @@ def _outcome(estimator: EstimatorPlan) -> tuple[str, str]:
 def _site_row(name: str, sites: Sequence[NoiseSite]) -> tuple[Any, ...]:
     rates = _listed((f"{site.rate:.3g}" for site in sites if site.rate is not None), 12)
     lines = _listed((match[0] for site in sites if (match := re.search(r"[^/\\]+?:\d+", site.source))), 28)
-    return name, len(sites), _listed((site.kind for site in sites), 23), rates, lines
+    return _shortened(name, 42), len(sites), _listed((site.kind for site in sites), 23), rates, lines
 
 
 def _node_row(name: str, nodes: Sequence[NodePlan]) -> tuple[Any, ...]:
     what = _listed([nodes[0].operator], 12) if len(nodes) == 1 else len(nodes)
     form, reason = mode((node.form, node.reason.partition(";")[0]) for node in nodes)
-    path = name if len(name) <= 38 else f"…{name[-37:]}"
-    return path or "model", what, form, _verdict(all(node.exact for node in nodes)), reason
+    return _shortened(name or "model", 38), what, form, _verdict(all(node.exact for node in nodes)), reason
+
+
+def _shortened(path: str, width: int) -> str:
+    return path if len(path) <= width else f"…{path[1 - width :]}"
 
 
 def _listed(words: Iterable[str], width: int) -> str:

@@ -14,7 +14,7 @@ from avp_fx.core.numerics import TINY
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
 from avp_fx.rules.registry import aten, decomposition, rule
-from avp_fx.rules.step import Random, Step, aligned
+from avp_fx.rules.step import Random, Step, aligned, with_defaults
 
 _GAP_POINTS = 10
 
@@ -70,9 +70,8 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 @decomposition(aten.layer_norm.default)
-def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Tensor:
+def _layer_norm(x: Tensor, shape: Sequence[int], *settings: Any) -> Tensor:
+    weight, bias, eps, *_ = with_defaults(settings, None, None, 1e-5)
     return _affine(normalise(x, list(range(-len(shape), 0)), eps, True), weight, bias)
 
 
@@ -83,9 +82,8 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | 
 
 
 @decomposition(aten.group_norm.default)
-def _group_norm(
-    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Tensor:
+def _group_norm(x: Tensor, groups: int, *settings: Any) -> Tensor:
+    weight, bias, eps, *_ = with_defaults(settings, None, None, 1e-5)
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     normalised = normalise(grouped, list(range(1 - x.ndim, 0)), eps, True)
     return _affine(normalised.reshape(x.shape), weight, bias, x.ndim - 2)

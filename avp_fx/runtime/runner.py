@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from avp_fx.core import private
 from avp_fx.passes.analysis.memory import Footprint, require_memory
 from avp_fx.passes.editing import value
-from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of, split_at_entries
+from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, sizes_of, split_at_entries
 from avp_fx.passes.pipeline import Compilation
 
 Run = Callable[..., Sequence[Tensor]]
@@ -27,19 +27,18 @@ def chunk_bytes(device: torch.device) -> int:
 
 class Runner:
     def __init__(self, state: Compilation, compiles: bool) -> None:
-        self._module, self._device, self._options = (module := state.module), state.device, state.options
+        self._module, self._device, self._options = state.module, state.device, state.options
         # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-        self._batch = batch_of(module)
-        self._parts = None if self._batch is None else split_at_entries(module)
-        self._footprint = Footprint((self._parts.each if self._parts else module).graph)
-        self._executable = cache(partial(executable, compiles=compiles))
+        self._batch, self._compiles, graph = batch_of(state.module), compiles, state.module.graph
+        self._footprint = Footprint(graph.nodes if self._batch is None else after_entries(graph))
+        self._executable, self._split = cache(partial(executable, compiles=compiles)), cache(split_at_entries)
 
     def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
         """Refuses, before anything is allocated, sizes that will not fit."""
-        parts, batch, pieces = self._parts, self._batch, 1
+        batch, pieces = self._batch, 1
         peak, largest = self._footprint.at(symbols)
-        if parts is not None:
+        if batch is not None:
             rows = symbols[batch]
             one, two = (self._footprint.at({**symbols, batch: count})[1] for count in (1, 2))
             budget = max(one, chunk_bytes(self._device))
@@ -47,20 +46,19 @@ class Runner:
             pieces = max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
             peak = self._footprint.at({**symbols, batch: -(-rows // pieces)})[0]
         require_memory(peak, self._device, self._options)
-        if parts is None:
+        if batch is None or (pieces == 1 and not self._compiles):
             return self._executable(self._module)
-        once, each = self._executable(parts.once), self._executable(parts.each)
-        if pieces == 1:
-            return lambda *inputs: each(*once(*inputs))
+        *parts, marks = self._split(self._module)
+        once, each = map(self._executable, parts)
         axes = [axis_of(batch, example) for example in value(self._module.graph.output_node().args[0])]
 
         def in_pieces(*inputs: Tensor) -> Sequence[Tensor]:
-            values = zip(once(*inputs), parts.marks, strict=True)
+            values = zip(once(*inputs), marks, strict=True)
             chunks = [[x] * pieces if axis is None else x.tensor_split(pieces, axis) for x, axis in values]
             results = zip(zip(*map(each, *chunks), strict=True), axes, strict=True)
             return [found[0] if axis is None else torch.cat(found, axis) for found, axis in results]
 
-        return in_pieces
+        return in_pieces if pieces > 1 else lambda *inputs: each(*once(*inputs))
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:

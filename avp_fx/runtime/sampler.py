@@ -56,7 +56,7 @@ class Sampler:
         self._captured, self._samples, self._stratified, self._bar = captured, samples, stratified, bar
         self._graph = for_sampling(captured.module)
         self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
-        self._footprint = Footprint(self._graph.each.graph)
+        self._footprint = Footprint(self._graph.each.graph.nodes)
         self._once = executable(self._graph.once, compiles)
         self._each = private.forward_of(self._graph.each)
         self._draw = torch.compile(self._chunk, fullgraph=True) if compiles else self._chunk

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 import sympy
@@ -21,13 +21,13 @@ _SURELY_FITS = 2**30
 class Footprint:
     """The memory that running a graph takes, for any values of its symbolic sizes."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        last_use = {storage_of(x): node for node in graph.nodes for x in node.all_input_nodes}
-        sizes = {node: [_bytes(node, x) for x in allocated(node)] for node in graph.nodes}
-        freed: dict[fx.Node, list[tuple[int, sympy.Expr]]] = {node: [] for node in graph.nodes}
+    def __init__(self, nodes: Iterable[fx.Node]) -> None:
+        last_use = {storage_of(x): node for node in nodes for x in node.all_input_nodes}
+        sizes = {node: [_bytes(node, x) for x in allocated(node)] for node in nodes}
+        freed: dict[fx.Node, list[tuple[int, sympy.Expr]]] = {node: [] for node in nodes}
         for node, user in last_use.items():
-            freed[user] += sizes[node]
-        self._events = [(sizes[node], freed[node]) for node in graph.nodes if sizes[node] or freed[node]]
+            freed[user] += sizes.get(node, [])
+        self._events = [(sizes[node], freed[node]) for node in nodes if sizes[node] or freed[node]]
 
     def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
         """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""

@@ -5,7 +5,7 @@ memory stays bounded whatever the batch.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -60,34 +60,31 @@ def _batch_symbol(prefix: Prefix, facts: Dependence) -> sympy.Symbol | None:
     return None if reads_batch else batch
 
 
-class Split(NamedTuple):
-    once: fx.GraphModule
-    """Takes the graph's inputs, and returns those of `each`."""
-    each: fx.GraphModule
-    marks: Sequence[int | None]
-    """For each of those that comes from an `entry`: its mark."""
+def after_entries(graph: fx.Graph) -> list[fx.Node]:
+    later: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "output" or any(x in later or x.target is entry for x in node.all_input_nodes):
+            later[node] = None
+    return list(later)
 
 
-def split_at_entries(module: fx.GraphModule) -> Split:
-    """Into what does not depend on an `entry`, and what does."""
+def split_at_entries(module: fx.GraphModule) -> tuple[fx.GraphModule, fx.GraphModule, list[int | None]]:
+    """What does not depend on an `entry`; what does; and the marks of the values that pass between them."""
     module = copied(module)
     output = module.graph.output_node()
     with module.graph.inserting_before(output):
         # The second part then returns every result, and in order.
-        later = {module.graph.call_function(list, output.args)}
-    output.args = tuple(later)
-    for node in module.graph.nodes:
-        if node.target is entry:
-            node.meta["mark"] = node.args[1]
-        elif any(x in later or x.target is entry for x in node.all_input_nodes):
-            later.add(node)
+        output.args = (module.graph.call_function(list, output.args),)
+    for node in module.graph.find_nodes(op="call_function", target=entry):
+        node.meta["mark"] = node.args[1]
+    later = {*after_entries(module.graph), *output.args}
     once = split_module(module, module, lambda node: int(node in later), keep_original_order=True)
     (call,) = once.graph.find_nodes(op="call_module", target="submod_1")
     once.graph.output_node().args = (list(call.args),)
     once.graph.erase_node(call)
     once.recompile()
     each: Any = once.submod_1
-    return Split(once, each, [node.meta.get("mark") for node in each.graph.find_nodes(op="placeholder")])
+    return once, each, [node.meta.get("mark") for node in each.graph.find_nodes(op="placeholder")]
 
 
 def batch_of(module: fx.GraphModule) -> sympy.Symbol | None:

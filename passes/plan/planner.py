@@ -31,12 +31,15 @@ def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Des
 
 def choose(designs: Sequence[Design]) -> Design:
     """Sampling's squared error falls as 1 / cost, so the least product gains most over it."""
-    sound = [d for d in designs if d.error <= heuristics.TOLERATED_ERROR and d.cost <= heuristics.MOST_COST]
-    pool = sound or designs
-    budget = max(heuristics.BUDGET, heuristics.LEEWAY * min(design.cost for design in pool))
+    budget = max(heuristics.BUDGET, heuristics.LEEWAY * min(design.cost for design in designs))
     fits = sum(node.kind == "nonlinear" for node in designs[0].graph.nodes)
     floor = heuristics.LEAST_ERROR + fits * heuristics.ERROR_OF_A_FIT
-    return min((d for d in pool if d.cost <= budget), key=lambda d: d.cost * (floor + d.error))
+    designs = [design for design in designs if design.cost <= heuristics.LEEWAY * budget]
+    # What none of them can remove would only hide the differences between them.
+    common = min(design.error_left for design in designs)
+    sound = [design for design in designs if design.error - common <= heuristics.TOLERATED_ERROR]
+    pool = [d for d in sound if d.cost <= budget] or sound or [d for d in designs if d.cost <= budget]
+    return min(pool, key=lambda design: design.cost * (floor + design.error - common))
 
 
 def plan(graph: NoiseGraph, options: Options) -> Decision:

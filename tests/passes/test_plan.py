@@ -155,3 +155,16 @@ def test_debug_logging_prints_the_graph_after_each_pass(caplog):
     dumps = [record.getMessage() for record in caplog.records if record.name == "avp_fx.passes"]
     assert [dump.splitlines()[0] for dump in dumps] == [f"After {name}:" for name, _ in PASSES]
     assert "avp_fx.drop" in dumps[0] and "avp_fx.drop" not in dumps[-1]
+
+
+@pytest.mark.parametrize("outputs", [8, 16, 32])
+def test_a_few_masks_stretch_the_budget_by_half_at_most(outputs):
+    plan = plan_of(nn.Sequential(nn.Dropout(0.1), *mlp(6, 64, 64, outputs, p=0.1)), 128, 6)
+    assert sum(estimator.cost or 0 for estimator in plan.estimators) < 60
+
+
+@pytest.mark.parametrize(("inputs", "p"), [(13, 0.2), (30, 0.1)])
+def test_single_drops_are_not_used_where_several_are_expected(inputs, p):
+    assert "mask cases" not in used(
+        plan_of(nn.Sequential(nn.Dropout(p), *mlp(inputs, 50, 1, p=0.0)), 8, inputs)
+    )

@@ -33,6 +33,7 @@ stored = {
     "samplers": [avp_fx.monte_carlo(body, 8), avp_fx.stochastic(body), avp_fx.stochastic(varying)],
     "report": avp_fx.check(modules["frozen"], x[:3], samples=64, progress=False),
     "plan": replace(plan, sites=tuple(replace(site, source="") for site in plan.sites)),
+    "functions": [getattr(avp_fx, name) for name in avp_fx.__all__ if name.islower()],
     "error": avp_fx.OptionError("a message"),
 }
 torch.save(stored, Path(__file__).parent / f"format_{sys.argv[1]}.pt")
