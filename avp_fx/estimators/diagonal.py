@@ -42,9 +42,8 @@ class Diagonal(Estimator):
     def form(self, design: Design, n: int) -> tuple[str, str]:
         if _is_matrix_output(design, n):
             return "diagonal", "W D Wᵀ is worked out on request"
-        if design.graph.nodes[n].breaks_diagonal and design.diagonal_only:
-            return "diagonal", 'cov="diag" drops its correlations'
-        return "diagonal", "it sums no correlated entries"
+        drops = design.graph.nodes[n].breaks_diagonal and design.diagonal_only
+        return "diagonal", 'cov="diag" drops its correlations' if drops else "it sums no correlated entries"
 
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         linear = run.linear[n]

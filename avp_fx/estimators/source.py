@@ -55,6 +55,13 @@ class Source(NamedTuple):
         """The transpose of `response`, by rows: (count, cases, *rows, variables)."""
         if self.loadings is None:
             return self.rows.gather(cotangent * root(self.var))
-        layered = cotangent[:, None] * self.loadings
-        summed = layered.sum(self.shared, keepdim=True) if self.shared else layered
+        if not self.shared or (isinstance(layers := self.loadings.shape[0], int) and layers == 1):
+            layered = cotangent[:, None] * self.loadings
+            summed = layered.sum(self.shared, keepdim=True) if self.shared else layered
+        else:
+            # As a product, which never stores each sweep times each layer.
+            sweep, *axes, layer = range(cotangent.ndim + 1)
+            kept = [sweep, layer, *(axis for axis in axes if axis - cotangent.ndim not in self.shared)]
+            summed = torch.einsum(cotangent, [sweep, *axes], self.loadings, [layer, *axes], kept)
+            summed = summed.reshape(*summed.shape[:3], *self.variables.shape)
         return self.variables.gather(summed).movedim(1, -2).flatten(-2)

@@ -68,10 +68,9 @@ class Sweeps(Estimator):
             return "full", "transposed sweeps give its covariance"
         if n in design.tail:
             return "full", "the sweeps' covariance is carried on"
-        demand = design.demand
-        if design.graph.nodes[n].breaks_diagonal and n not in demand.carriers and n not in demand.certain:
-            return "diagonal", "the sweeps account for its correlations"
-        return None
+        held = n in design.demand.carriers or n in design.demand.certain
+        is_left = design.graph.nodes[n].breaks_diagonal and not held
+        return ("diagonal", "the sweeps account for its correlations") if is_left else None
 
     def finish(self, run: Run) -> None:
         run.cotangents = dict(_cotangents(run))

@@ -1,6 +1,6 @@
 """Evaluates, once, the parts of a graph that no call can change."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,11 @@ from avp_fx.passes.editing import copied
 _MOST_BYTES = 2**23
 
 
-def fold_constants(module: fx.GraphModule, frozen: Mapping[int, Tensor]) -> fx.GraphModule:
-    """`frozen` gives the values of some inputs, by position; the result no longer takes those."""
+def fold_constants(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule:
+    """`frozen` gives the values of the first inputs; the result no longer takes those."""
     folded = copied(module)
     graph = folded.graph
-    inputs = graph.find_nodes(op="placeholder")
-    known: dict[fx.Node, Any] = {inputs[place]: tensor for place, tensor in frozen.items()}
+    known: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), frozen, strict=False))
     given, constant = set(known), set(known)
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr") and constant.issuperset(node.all_input_nodes):

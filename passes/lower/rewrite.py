@@ -103,8 +103,7 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
         return tensors
 
     module = copied(propagation.prefix.module)
-    graph = module.graph
-    output = graph.output_node()
+    graph, output = module.graph, module.graph.output_node()
     fixed: Any = output.args[0]
     examples = kernels.use_channels_last(graph, fixed)
     body = record(run, examples, value(propagation.facts.nodes[0]), kernels.LOWERINGS)
@@ -120,7 +119,6 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
         kernels.free_layouts(graph)
         output.args = ([_owned(result) for result in results],)
     graph.eliminate_dead_code()
-    module.recompile()
     return module, specs[0]
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import avp_fx
 from avp_fx.estimators.subspace import gram_schmidt
-from tests.oracles import Function, assert_close_on_average, mlp, score, tiled
+from tests.oracles import Function, assert_agrees, assert_close_on_average, mlp, score, tiled
 
 
 def aligned_stack(outputs):
@@ -98,3 +98,11 @@ def test_a_smooth_decoder_improves_with_rank():
     scores = [score(avp_fx.transform(model, rank=rank)(x), samples) for rank in (1, 9, 64)]
     assert scores[0].std_err > scores[1].std_err > scores[2].std_err
     assert all(0.85 < found.bias < 1.15 for found in scores)
+
+
+def test_a_channel_mask_on_correlated_entries_is_swept_exactly():
+    layers = [nn.Dropout1d(0.3), nn.Conv1d(3, 4, 3), nn.Dropout1d(0.4), nn.Flatten(), nn.Linear(20, 2)]
+    model, x = nn.Sequential(*layers), torch.randn(3, 3, 7) + 1
+    net = avp_fx.transform(model)
+    assert_agrees(net(x), tiled(model, x, count=40000))
+    assert net.plan.exact and net.plan.estimators[0].name == "sweeps"
