@@ -155,13 +155,13 @@ class Design:
         found: list[set[Estimator | None]] = []
         for n, node in enumerate(self.graph.nodes):
             held = set().union(*(found[x] | self.entering(x) for x in node.operands))
-            found.append(set() if n in self.tail else held if n in self.demand.carriers else held and {None})
+            reads = n in self.demand.carriers or node.masks_correlated
+            found.append(set() if n in self.tail else held if reads else held and {None})
         return found
 
     def entering(self, n: int) -> set[Estimator | None]:
         """The same, for the node's own sources."""
-        keys = (SourceKey(n, is_site) for is_site in (False, True))
-        return {self.trackers.get(key) for key in keys if key in self.demand.sources}
+        return set(map(self.trackers.get, self.demand.sources.keys() & {(n, False), (n, True)}))
 
     def present(self, n: int) -> set[Estimator]:
         """The estimators that hold some of the node's covariance."""

@@ -96,7 +96,7 @@ def every_set(description):
 def milliseconds(trained):
     model, x = trained.models[0], trained.x[0]
     nets = {name: avp_fx.transform(model, **options) for name, options in METHODS.items()}
-    sampling = seconds(lambda: _draws(model, x, AT_ONCE)) / AT_ONCE * trained.samples
+    sampling = min(seconds(lambda n=n: _draws(model, x, n)) / n for n in (2, 10, 50, 250)) * trained.samples
     return {name: 1e3 * seconds(lambda net=net: net(x)) for name, net in nets.items()} | {
         "MC": 1e3 * sampling
     }
