@@ -31,8 +31,8 @@ SATURATION_ERROR, QUADRATURE_ERROR = 0.02, 0.004
 # Times 1 / (n³ p (1 − p)), for a Gaussian fitted to a sum of n masks. A lone mask does far less harm: it
 # switches a residual branch, in which the network is nearly linear.
 FEW_MASKS_ERROR, LONE_MASK_ERROR = 8, 0.04
-# Stands for a rate that is a tensor, on whose value no plan may depend.
-USUAL_RATE = 0.1
+# For a rate that is a tensor, on whose value no plan may depend. It is high, so that no drop counts as rare.
+UNKNOWN_RATE = 0.5
 # Times p (Σ p)², for taking the effects of single drops to add. Where more than two drops are expected, a
 # single one is no guide, and the masks' sum is closer to Gaussian.
 JOINT_DROPS_ERROR, MOST_EXPECTED_DROPS = 0.03, 2

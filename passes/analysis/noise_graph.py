@@ -6,7 +6,7 @@ import sympy
 
 from avp_fx.core import private
 from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
-from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, USUAL_RATE
+from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, UNKNOWN_RATE
 from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.analysis.pooling import poolings
@@ -44,7 +44,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             entries=count(facts.layouts[n].block()),
             variables=count(facts.layouts[n].block(step.shared)),
             shared=step.shared,
-            drop_rate=(drop_rate(node) or USUAL_RATE) if has_rate else 0,
+            drop_rate=(drop_rate(node) or UNKNOWN_RATE) if has_rate else 0,
             combines_correlated=sums[n] or shares[n],
             breaks_diagonal=breaks[n],
             masks_correlated=any(not facts.is_independent(x, axis) for x in operands for axis in step.shared),

@@ -168,3 +168,11 @@ def test_single_drops_are_not_used_where_several_are_expected(inputs, p):
     assert "mask cases" not in used(
         plan_of(nn.Sequential(nn.Dropout(p), *mlp(inputs, 50, 1, p=0.0)), 8, inputs)
     )
+
+
+def test_a_rate_that_is_a_tensor_is_not_taken_to_be_small():
+    def forward(self, x):
+        return self.body(x * torch.empty_like(x).bernoulli_(self.keep))
+
+    model = Function(forward, body=mlp(12, 50, 1, p=0.0), keep=nn.Parameter(torch.tensor(0.4)))
+    assert "mask cases" not in used(plan_of(model, 8, 12))

@@ -50,6 +50,7 @@ def transformer():
 
 MODELS = {
     "mlp": (lambda: mlp(4, 160, 160, 160, 1), (4,)),
+    "few masks": (lambda: nn.Sequential(nn.Dropout(0.1), *mlp(9, 40, 2)), (9,)),
     "cnn": (cnn, (2, 12, 12)),
     "unet": (unet, (2, 16, 16)),
     "transformer": (transformer, (5, 16)),
@@ -72,7 +73,7 @@ def exported(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("cnn", "transformer"))) for name in MODELS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("mlp", "unet"))) for name in MODELS],
 )
 def test_export_and_onnx_give_the_eager_result(name, tmp_path):
     program, x, expected = exported(name)
