@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from avp_fx.core.options import Select, require_count
-from avp_fx.passes.capture.export import Captured
+from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.runtime.capturing_module import CapturingModule
 from avp_fx.runtime.noisy_view import Stochastic, require_module
@@ -19,7 +19,7 @@ class MonteCarlo(CapturingModule):
         require_count("samples", samples, least=2)
         self.samples, self.stratified, self.shows = samples, stratified, shows
 
-    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Sampler:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Sampler:
         return Sampler(captured, self.samples, self.stratified, compiles, self.shows)
 
 

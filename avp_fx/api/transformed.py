@@ -9,7 +9,7 @@ from avp_fx.core import private
 from avp_fx.core.cloning import snapshot
 from avp_fx.core.errors import AvpError
 from avp_fx.core.options import Cov, Method, Options, Select
-from avp_fx.passes.capture.export import Captured
+from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.results.calibration import Calibration, restored
@@ -44,7 +44,7 @@ class Transformed(CapturingModule):
         output = super().forward(*args, **kwargs)
         return output if self.calibration is None else self.calibration.forward(output)
 
-    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Propagator:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Propagator:
         state = Compilation(captured, captured.module, self.options, frozen=self.snapshot is not None)
         program = Propagator(state, modes, compiles)
         self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()

@@ -84,7 +84,7 @@ class CapturingModule(Stored, private.Findable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"cache": _Cache()})
 
-    def build(self, captured: Captured, modes: Modes, compiles: bool) -> Any:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Any:
         """A program with `accepts(tensors)`, a `Run` `for_shapes(tensors)`, and a `portable` one to trace."""
         raise NotImplementedError
 
@@ -161,7 +161,8 @@ class CapturingModule(Stored, private.Findable):
         on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
-        program = self.build(captured, modes, dense and (on_gpu if self.compiles is None else self.compiles))
+        compiles = dense and (on_gpu if self.compiles is None else self.compiles)
+        program = self.build(captured, call, modes, compiles)
         watch = Watch(self.model, captured.constants) if self.snapshot is None else None
         return _Entry(program, watch, [x.shape for x in call.tensors])
 

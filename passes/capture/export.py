@@ -48,6 +48,8 @@ class Captured(NamedTuple):
     slots: Sequence[Slot]
     constants: Collection[Tensor]
     output: Template
+    sample: Callable[[Sequence[Tensor]], list[Tensor]]
+    """From a call's tensors to the output's, by one noisy run of the user's own code, without `rates`."""
 
     @property
     def examples(self) -> list[Tensor]:
@@ -141,7 +143,11 @@ def capture(
             path, _, name = str(spec.target).rpartition(".")
             owner = originals[flat.get_submodule(path)]
             slots.append((private.tables(owner)[spec.kind == InputKind.BUFFER], name))
-    return Captured(module, slots, list(constants.values()), templates[-1])
+
+    def sample(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return run(cloned(model, modes.training)[0], tensors)
+
+    return Captured(module, slots, list(constants.values()), templates[-1], sample)
 
 
 def _example(tensor: Tensor) -> Tensor:
