@@ -14,6 +14,7 @@ from avp_fx.api.predicting import predict
 from avp_fx.api.sampling import MonteCarlo, monte_carlo, stochastic
 from avp_fx.api.transformed import Transformed, transform
 from avp_fx.core.errors import (
+    AccuracyError,
     AvpError,
     CaptureError,
     DroppedCorrelationWarning,
@@ -29,6 +30,7 @@ from avp_fx.results.result import Moments
 from avp_fx.runtime.noisy_view import Stochastic
 
 __all__ = [
+    "AccuracyError",
     "AddedDropout", "AvpError", "BatchStatistics", "Calibration", "CaptureError", "DroppedCorrelationWarning",
     "EstimatorPlan", "Moments", "MonteCarlo", "NoNoiseError", "NodePlan", "NoiseSite", "OptionError", "Plan",
     "PlanTooLargeError", "Report", "Stochastic", "Transformed", "UnsupportedOpError", "UntrackedAxisError",

@@ -48,6 +48,8 @@ class Compilation:
     forward: Work = field(init=False)
     dtypes: list[Any] = field(init=False)
     endings: list[Ending | None] = field(init=False)
+    simplified: fx.GraphModule = field(init=False)
+    """The graph that the analysis saw, which still draws noise."""
     facts: Dependence = field(init=False)
     prefix: Prefix = field(init=False)
     decision: Decision = field(init=False)
@@ -101,7 +103,7 @@ def _analyse(state: Compilation) -> None:
     bound = bind_rules(state.module.graph, state.options.method)
     state.facts = Dependence(bound, list(filter(is_random, results)))
     # Before the plan, which may fix a size that the prefix must still define.
-    state.prefix = fixed_part(state.module)
+    state.simplified, state.prefix = state.module, fixed_part(state.module)
 
 
 def _plan(state: Compilation) -> None:

@@ -108,13 +108,14 @@ class _FromDynamo(Transformed):
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Sequence[Any]]:
-    """`options` are `cov`, `rank`, `method` and `compile`, as for `transform`; `compile` defaults to True."""
+    """`options` are `cov`, `rank`, `method`, `verify` and `compile`, which here defaults to True."""
     try:
         settings = dict(options or {})
         compiles = settings.pop("compile", True)
         if unknown := set(settings) - {field.name for field in fields(Options)}:
             raise OptionError(
-                f'The "avp" backend has no option {sorted(unknown)}. It takes cov, rank, method and compile.'
+                f'The "avp" backend has no option {sorted(unknown)}. '
+                    "It takes cov, rank, method, verify and compile."
             )
         _require_whole_and_noisy(module)
         net = _FromDynamo(_Graph(module), Options(**settings), compiles, None, None)

@@ -46,7 +46,7 @@ class Transformed(CapturingModule):
 
     def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Propagator:
         state = Compilation(captured, captured.module, self.options, frozen=self.snapshot is not None)
-        program = Propagator(state, modes, compiles)
+        program = Propagator(state, call, modes, compiles, bool(self.rates))
         self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()
         return program
 
@@ -104,6 +104,7 @@ def transform(
     example_inputs: Any = None,
     select: Select = None,
     rates: Mapping[str, float] | None = None,
+    verify: bool = True,
 ) -> Transformed:
     """A module that returns the mean and variance of Monte-Carlo dropout on `model`, without sampling.
 
@@ -119,11 +120,15 @@ def transform(
             with now, and not at the first call.
         select: A function of the model's output. The result is that function's moments.
         rates: Drop rates that override the model's, by patterns of module names. 0 turns a site off.
+        verify: Whether to hold each new capture against a short run of samples. A plan that disagrees is
+            replaced by a stronger one, and if none agrees, `AccuracyError` is raised.
     """
-    net = Transformed(model, Options(cov, rank, method), compile, select, rates)
+    net = Transformed(model, Options(cov, rank, method, verify), compile, select, rates)
     if isinstance(example_inputs, Mapping):
         net.prepared(as_call((), dict(example_inputs)))
     elif example_inputs is not None:
         several = isinstance(example_inputs, tuple | list)
         net.prepared(as_call(tuple(example_inputs) if several else (example_inputs,), {}))
+    if example_inputs is not None:
+        net.cache.latest.verify()
     return net

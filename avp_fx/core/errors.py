@@ -21,6 +21,10 @@ class UnsupportedOpError(AvpError):
     """Noise reaches an operator that it cannot be propagated through."""
 
 
+class AccuracyError(AvpError):
+    """No plan agrees with samples of the model."""
+
+
 class PlanTooLargeError(AvpError, MemoryError):
     """The plan needs more memory than the device has."""
 

@@ -19,16 +19,24 @@ class Options:
     cov: Cov = "auto"
     rank: int | None = None
     method: Method = "moments"
+    verify: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in (("cov", get_args(Cov)), ("method", get_args(Method))):
             if getattr(self, name) not in choices:
                 raise OptionError(f"{name}={getattr(self, name)!r} is unknown. Choose one of {choices}.")
+        if not isinstance(self.verify, bool):
+            raise OptionError(f"verify={self.verify!r} must be True or False.")
         if self.rank is None:
             return
         require_count("rank", self.rank, least=1)
         if self.cov in ("full", "diag"):
             raise OptionError(f'cov="{self.cov}" has no rank. Leave rank out, or use cov="lowrank".')
+
+    @property
+    def verifies(self) -> bool:
+        """An approximation that the user asked for is left alone."""
+        return self.verify and self.cov != "diag" and self.method == "moments" and self.rank is None
 
 
 def require_count(name: str, value: object, least: int) -> None:

@@ -16,6 +16,10 @@ BUDGET = 40
 LEEWAY = 1.5
 # The error of about 30 samples. A plan with more is the last resort.
 TOLERATED_ERROR = 0.03
+# In place of a plan that disagrees with sampling, one may cost this many budgets, or a millisecond a row.
+STRONGER_COST, SMALL_WORK = 4, 2**25
+# So many such plans are tried, untraced, which keeps the columns of every node: up to 1 GiB of them.
+MOST_STRONGER_PLANS, MOST_ENTRIES_TO_TRY = 10, 2**28
 
 # Errors are squared, and in units of the true variance: about 1 / worth. They only rank plans.
 # What the Gaussian fit of each nonlinear step leaves, whichever estimators run.

@@ -1,6 +1,7 @@
 """One capture, taken through the passes, and ready to run."""
 
 import copy
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,34 +11,73 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.core.errors import DroppedCorrelationWarning
+from avp_fx.core.errors import AccuracyError, DroppedCorrelationWarning
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
 from avp_fx.estimators.subspace import gram_schmidt
 from avp_fx.passes.analysis.cost import total_work
+from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
-from avp_fx.passes.editing import is_random, origin_name, site_name, whereabouts
+from avp_fx.passes.editing import copied, is_random, origin_name, site_name, whereabouts
 from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
+from avp_fx.runtime.capturing_module import _capturing as capturing
 from avp_fx.runtime.runner import Runner
+from avp_fx.runtime.verification.trial import Sample
+from avp_fx.runtime.verification.verdict import verified
 
 _SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, torch.ops.aten.linalg_qr.default: gram_schmidt}
 
 
+Run = Callable[[Sequence[Tensor]], Any]
+
+
 class Propagator:
-    def __init__(self, state: Compilation, modes: Modes, compiles: bool) -> None:
-        self.state, self._modes = run_passes(state), modes
-        self._runner = Runner(state, compiles)
+    def __init__(self, state: Compilation, call: Call, modes: Modes, compiles: bool, has_rates: bool) -> None:
+        self._modes, self._compiles = modes, compiles
+        # The user's own code knows nothing of `rates`.
+        self._sample = _graph_sampler(state.captured) if has_rates else state.captured.sample
+        self._adopt(run_passes(state))
         self.random = list(map(is_random, state.prefix.outputs))
+        has_values = not any(x.is_meta or private.is_fake(x) for x in (*call.tensors, *state.captured.weights()))
+        self._unverified = call.tensors if state.options.verifies and has_values else None
+        self._refusal, self._verifying = "", threading.Lock()
+
+    def _adopt(self, state: Compilation) -> None:
+        self.state, self._runner = state, Runner(state, self._compiles)
         self.accepts = private.shape_guard(state.captured.inputs)
+        vars(self).pop("plan", None)
+
+    def verify(self, tensors: Sequence[Tensor] | None = None, results: Any = None) -> None:
+        """Once: on a call and its results, or else on the call that was captured."""
+        with self._verifying:
+            if self._unverified is not None:
+                self._refusal = self._verdict(self._unverified if tensors is None else tensors, results)
+                self._unverified = None
+        if self._refusal:
+            raise AccuracyError(self._refusal)
+
+    def _verdict(self, tensors: Sequence[Tensor], results: Any) -> str:
+        try:
+            with private.no_autocast():
+                decision = verified(self.state, self._sample, tensors, results)
+        except AccuracyError as error:
+            return str(error)
+        if decision is not self.state.decision:
+            state = copy.copy(self.state)
+            state.decision, state.bfloat16 = decision, False
+            with capturing():
+                self._adopt(run_passes(state, start="rewrite"))
+        return ""
 
     @cached_property
     def plan(self) -> Plan:
         state, rows = self.state, self.state.facts.row_count
         rejected = self._modes.rejected.items()
-        notes = [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
+        notes = list(state.decision.notes)
+        notes += [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
         if state.bfloat16:
             notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")
         endings = dict.fromkeys(ending.kind for ending in state.endings if ending and ending.detached)
@@ -57,29 +97,46 @@ class Propagator:
         warnings.warn(message, DroppedCorrelationWarning, stacklevel=2)
         return True
 
-    def for_shapes(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-        return self._wrapped(self._runner.for_sizes(self.state.captured.symbols(tensors)))
+    def for_shapes(self, tensors: Sequence[Tensor]) -> Run:
+        state, symbols = self.state, self.state.captured.symbols(tensors)
+        results_of = self._wrapped(self._runner.for_sizes(symbols))
+        if self._unverified is None and not self._refusal:
+            return lambda tensors: state.captured.output.filled(results_of(tensors))
+        settled: list[Run] = []
+
+        def first(tensors: Sequence[Tensor]) -> Any:
+            if settled:
+                return settled[0](tensors)
+            results = results_of(tensors)
+            self.verify(tensors, results)
+            settled.append(self.for_shapes(tensors))
+            return state.captured.output.filled(results) if state is self.state else settled[0](tensors)
+
+        return first
 
     @cached_property
-    def portable(self) -> Callable[[Sequence[Tensor]], Any]:
+    def portable(self) -> Run:
         """For an outer export or compile: one graph, in the model's own precision."""
-        module = self._unrounded()
+        self.verify()
+        module, output = self._unrounded(), self.state.captured.output
         for node in module.graph.nodes:
             node.target = _SPELLED_OUT.get(node.target, node.target)
-        return self._wrapped(private.forward_of(module))
+        results_of = self._wrapped(private.forward_of(module))
+        return lambda tensors: output.filled(results_of(tensors))
 
     def _unrounded(self) -> fx.GraphModule:
         state = copy.copy(self.state)
         state.bfloat16 = False
         return run_passes(state, start="narrow").module
 
-    def _wrapped(self, run: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[Tensor]], Any]:
+    def _wrapped(self, run: Callable[..., Sequence[Tensor]]) -> Run:
         weights = (lambda: ()) if self.state.frozen else self.state.captured.weights
-        results, output = self.state.results, self.state.captured.output
-        return lambda tensors: output.filled(pytree.tree_unflatten(run(*weights(), *tensors), results))
+        results = self.state.results
+        return lambda tensors: pytree.tree_unflatten(run(*weights(), *tensors), results)
 
     @torch.no_grad()
     def attribute(self, tensors: Sequence[Tensor]) -> dict[str, float]:
+        self.verify(tensors)
         facts, propagation = self.state.facts, self.state.propagation
         names = {n: site_name(facts.nodes[n]) for n, step in enumerate(facts.steps) if step.kind == "noise"}
         fixed, alone = propagation.prefix.module(*self.state.captured.weights(), *tensors), {}
@@ -88,3 +145,9 @@ class Propagator:
             alone[name] = sum(float(result.var.sum()) for result in results if isinstance(result, Moments))
         total = sum(alone.values())
         return {name: var / total if total else 0.0 for name, var in alone.items()}
+
+
+def _graph_sampler(captured: Captured) -> Sample:
+    """Of the graph as it is before the passes change it."""
+    module = copied(captured.module)
+    return lambda tensors: private.forward_of(module)(*captured.weights(), *tensors)

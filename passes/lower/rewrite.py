@@ -35,8 +35,8 @@ class Propagation(NamedTuple):
     endings: Sequence[Ending | None]
     dtypes: Sequence[torch.dtype]
 
-    def results(self, fixed: Sequence[Any], muted: Container[int] = ()) -> list[Moments | Tensor]:
-        """One for each output, from what the prefix returned. `muted` sites are replaced by their means."""
+    def run(self, fixed: Sequence[Any], muted: Container[int] = ()) -> Run:
+        """From what the prefix returned. `muted` sites are replaced by their means."""
         known = dict(zip((*self.prefix.nodes, *self.prefix.symbols), fixed, strict=True))
         symbols = {symbol: known[symbol] for symbol in self.prefix.symbols}
 
@@ -46,7 +46,11 @@ class Propagation(NamedTuple):
             parts = tuple(tuple(private.evaluate(size, symbols) for size in sizes) for sizes in layout.parts)
             return Rows(parts, layout.positions)
 
-        run = Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
+        return Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
+
+    def results(self, fixed: Sequence[Any], muted: Container[int] = ()) -> list[Moments | Tensor]:
+        """One for each output."""
+        run, known = self.run(fixed, muted), dict(zip(self.prefix.nodes, fixed, strict=False))
         found = {self.facts.nodes[n]: Moments.trusted(*estimate) for n, estimate in run.estimates().items()}
         outputs = zip(self.prefix.outputs, self.endings, self.dtypes, strict=True)
         return [_ended(found[x], *how) if is_random(x) else Moments.of(known[x]) for x, *how in outputs]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from avp_fx.core.options import Options
 from avp_fx.estimators import ESTIMATORS, heuristics
@@ -15,6 +15,12 @@ class Decision(NamedTuple):
     design: Design
     left_out: dict[str, str]
     """For each estimator that is not in the design: why."""
+    notes: tuple[str, ...] = ()
+
+    def replaced(self, design: Design, note: str) -> "Decision":
+        reasons = dict.fromkeys((e.name for e in self.design.estimators), "the stronger plan does without it")
+        unused = {kind.name for kind in ESTIMATORS if not design.uses(kind)}
+        return Decision(design, {k: why for k, why in (self.left_out | reasons).items() if k in unused}, (note,))
 
 
 def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Design]:
@@ -55,3 +61,36 @@ def plan(graph: NoiseGraph, options: Options) -> Decision:
             earlier = (e for e in best.estimators if kinds.index(type(e)) < kinds.index(kind))
             left_out[kind.name] = kind.obstacle(replace(best, estimators=tuple(earlier)))
     return Decision(best, left_out)
+
+
+def stronger(design: Design, rows: int) -> list[Design]:
+    """Others to try on some rows where `design` has failed, cheapest first: the best of each kind."""
+    kinds: dict[Any, Design] = {}
+    for other in sorted(_within_reach(design, rows), key=lambda other: (other.error, other.cost)):
+        kinds.setdefault(_kind(other), other)
+    others = [x for x in kinds.values() if _kind(x) != _kind(design) or x.cost > design.cost]
+    return sorted(others[: heuristics.MOST_STRONGER_PLANS], key=lambda other: other.cost)
+
+
+def forward_only(design: Design, rows: int) -> Design:
+    """A design for the same graph that carries every node's covariance forward, in one case."""
+    plain = [x for x in _within_reach(design, rows, anyway=True) if not x.targets and x.cases == 1]
+    return min(plain, key=lambda other: (not _fits(other, design, rows), other.error * other.cost**0.5))
+
+
+def _kind(design: Design) -> Any:
+    return tuple(map(type, design.estimators)), design.fixed, design.cases
+
+
+def _within_reach(design: Design, rows: int, anyway: bool = False) -> list[Design]:
+    start = Design(design.graph, design.options)
+    every = candidates(start, ESTIMATORS[-1:] if start.diagonal_only else ESTIMATORS)
+    return [other for other in every if anyway or _fits(other, design, rows)]
+
+
+def _fits(other: Design, design: Design, rows: int) -> bool:
+    """Whether its cost is bearable, and the columns of all its nodes fit in memory at once."""
+    small = other.cost * other.graph.forward_work <= heuristics.SMALL_WORK
+    entries = rows * other.cases * other.width * sum(other.graph.nodes[n].size for n in other.demand.carriers)
+    cheap = small or other.cost <= heuristics.STRONGER_COST * max(design.cost, heuristics.BUDGET)
+    return cheap and entries <= heuristics.MOST_ENTRIES_TO_TRY

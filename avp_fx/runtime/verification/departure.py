@@ -1,0 +1,61 @@
+"""Finds the first node whose moments depart from sampling, for the text of an `AccuracyError`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from avp_fx.estimators.interface import Design
+from avp_fx.passes.editing import origin_name, whereabouts
+from avp_fx.passes.pipeline import Compilation
+from avp_fx.runtime.verification.discrepancy import Discrepancy, Limits, discrepancy, thinned
+from avp_fx.runtime.verification.trial import own_generator
+
+
+class _Recorder(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:
+        super().__init__(module)
+        self.seen: dict[fx.Node, list[Tensor]] = {node: [] for node in nodes}
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if n in self.seen:
+            self.seen[n].append(thinned(result)[:: 1 + len(self.seen) // 64].clone())
+        return result
+
+
+def first_departure(
+    state: Compilation, design: Design, tensors: Sequence[Tensor], count: int, limits: Limits
+) -> str:
+    """`design` must carry its covariance forward, in one case, so that each node has a belief."""
+    inputs = [*state.captured.weights(), *(x.clone(memory_format=_dense(x)) for x in tensors)]
+    run = state.propagation._replace(design=design).run(state.prefix.module(*inputs))
+    run.advance(design.body)
+    recorder = _Recorder(state.simplified, state.facts.nodes)
+    with own_generator(state.device, 0):
+        for _ in range(count):
+            recorder.run(*inputs)
+    # Only a variance that something reads has been corrected for correlations.
+    known: list[bool] = []
+    found: list[Discrepancy] = []
+    for n, (node, samples) in enumerate(zip(design.graph.nodes, recorder.seen.values(), strict=True)):
+        follows = not node.breaks_diagonal and all(known[x] for x in node.operands)
+        known.append(follows or n in design.demand.corrected)
+        belief, stride = run.beliefs[n], 1 + len(recorder.seen) // 64
+        mean, var = (thinned(x.expand_as(belief.mean))[::stride] for x in (belief.mean, belief.var))
+        one = discrepancy(mean, var * known[n], torch.stack(samples))
+        found.append(one if known[n] else one._replace(ratio=1.0))
+    n = next((n for n, one in enumerate(found) if one.share(limits, doubt=2) > 1), None)
+    if n is None:
+        node = state.facts.nodes[state.facts.outputs[0]]
+        return (
+            f"No node departs from samples of the captured graph, up to {origin_name(node)} "
+            f"{whereabouts(node)}: the model may draw noise that capture does not see."
+        )
+    node = state.facts.nodes[n]
+    return f"The first node that departs is {origin_name(node)} {whereabouts(node)}: {found[n]}."
+
+
+def _dense(x: Tensor) -> torch.memory_format:
+    return torch.contiguous_format if x.layout == torch.strided else torch.preserve_format

@@ -1,0 +1,100 @@
+"""A few rows of one call, and samples of the user's model on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.passes.editing import value
+from avp_fx.passes.lower.batches import axis_of, batch_of
+from avp_fx.passes.pipeline import Compilation
+from avp_fx.results.result import Moments
+from avp_fx.runtime.verification.discrepancy import Discrepancy, discrepancy, thinned
+
+Sample = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+# The work of one enlarged batch, in multiply-adds. More would gain no speed, and take more memory.
+_WORK_AT_ONCE = 2**29
+# The variance of a confident probability comes from events that are too rare for a short run.
+_UNSEEN_PROBABILITY = 0.02**2
+# A mask that is expected to drop fewer times than this may hold variance that no sample shows.
+_LEAST_DROPS = 3
+
+
+@contextmanager
+def own_generator(device: torch.device, seed: int) -> Iterator[None]:
+    """The same numbers on each run, while the user's streams go on as if there had been none."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            state = torch.Generator(other).manual_seed(seed).get_state()
+            torch.get_device_module(other).set_rng_state(state, other)
+        yield
+
+
+class Trial:
+    """With `rows`, it takes that many, and draws many samples at once from copies of them."""
+
+    def __init__(self, state: Compilation, sample: Sample, tensors: Sequence[Tensor], rows: int | None) -> None:
+        self._state, self._sample, self.count = state, sample, 0
+        batch = None if rows is None else batch_of(state.module)
+        examples = state.captured.inputs, value(state.prefix.outputs)
+        self._inputs, self._outputs = ([None if batch is None else axis_of(batch, x) for x in group] for group in examples)
+        sizes = [x.shape[axis] for x, axis in zip(tensors, self._inputs, strict=True) if axis is not None]
+        self._stride = -(-sizes[0] // rows) if sizes and rows else 1
+        self.is_whole = not sizes or None in self._outputs
+        if self.is_whole:
+            self._inputs, self._outputs = [None] * len(self._inputs), [None] * len(self._outputs)
+        self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
+        self.share = 1.0 if self.is_whole else len(range(0, sizes[0], self._stride)) / sizes[0]
+        """Of the call's rows."""
+        self._samples: list[list[Tensor]] = [[] for _ in self._outputs]
+
+    @property
+    def rows(self) -> int:
+        return max(1, round(self.share * self._state.facts.row_count))
+
+    def _picked(self, x: Tensor, axis: int | None) -> Tensor:
+        return x if axis is None else x[(slice(None),) * axis + (slice(None, None, self._stride),)]
+
+    def copies(self, count: int) -> list[Tensor]:
+        """The rows, `count` times over, in memory that the model may write to."""
+        pairs = zip(self.tensors, self._inputs, strict=True)
+        return [x.clone() if axis is None else torch.cat([x] * count, axis).contiguous() for x, axis in pairs]
+
+    def moments(self, results: Sequence[Any], of_call: bool = False, copies: int = 1) -> list[Any]:
+        """Thinned means and variances, from the results of the whole call or of `copies` of the rows."""
+
+        def own(x: Tensor, axis: int | None) -> Tensor:
+            if of_call or axis is None:
+                return thinned(self._picked(x, axis))
+            return thinned(x.chunk(copies, axis)[-1])
+
+        pairs = zip(results, self._outputs, strict=True)
+        return [(own(x.mean, a), own(x.var, a)) if isinstance(x, Moments) else None for x, a in pairs]
+
+    def draw(self, count: int) -> None:
+        """Until there are `count` samples."""
+        at_once = 1 if self.is_whole else max(1, int(_WORK_AT_ONCE / self.share / self._state.forward.per_row(1)))
+        with own_generator(self._state.device, self.count):
+            while (copies := min(at_once, count - self.count)) > 0:
+                outputs = self._sample(self.copies(copies))
+                for kept, x, axis in zip(self._samples, outputs, self._outputs, strict=True):
+                    stack = x[None] if axis is None else x.unflatten(axis, (copies, -1)).movedim(axis, 0)
+                    kept.append(thinned(stack, 1))
+                self.count += copies
+
+    def discrepancies(self, moments: Sequence[Any]) -> list[Discrepancy]:
+        """For each output."""
+        state, found = self._state, []
+        rates = [node.drop_rate for node in state.decision.design.graph.nodes if 0 < node.drop_rate < 1]
+        rare = any(min(rate, 1 - rate) * self.count * self.rows < _LEAST_DROPS for rate in rates)
+        for ours, kept, ending in zip(moments, self._samples, state.endings, strict=True):
+            unseen = self.rows * _UNSEEN_PROBABILITY if ending else 0.0
+            one = Discrepancy() if ours is None else discrepancy(*ours, torch.cat(kept), unseen)
+            # Where the variance is proved, samples that show less of it have only missed its tails.
+            found.append(one._replace(ratio=min(one.ratio, 1.0)) if rare or state.is_exact else one)
+        return found
