@@ -3,6 +3,7 @@
 import sympy
 
 from avp_fx.core.errors import OptionError
+from avp_fx.core.gaussian import PERIODIC_POINTS
 from avp_fx.core.layout import Map
 from avp_fx.core.private import Operator
 from avp_fx.rules import registry
@@ -40,6 +41,6 @@ def register_rule(
         elif isinstance(formula, sympy.Expr):
             registry.rule(target, pointwise=True)(from_formula(formula))
         elif target in registry.targets(formula):
-            registry.rule(target, pointwise=True)(from_function(target, smooth=False))
+            registry.rule(target, pointwise=True)(from_function(target, PERIODIC_POINTS))
         else:
             registry.decomposition(target)(formula)  # type: ignore[type-var]

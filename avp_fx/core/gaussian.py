@@ -18,6 +18,7 @@ from avp_fx.core.numerics import TINY, root
 Matched = tuple[Tensor, Tensor, Tensor]
 Polynomial = Sequence[float]
 """Coefficients, constant term first."""
+PERIODIC_POINTS = 128
 
 
 def standardised(offset: Tensor, std: Tensor) -> Tensor:
@@ -116,6 +117,13 @@ def exponential(mean: Tensor, var: Tensor) -> Matched:
     return expected, expected, expected.square() * (var.expm1() - var).clamp_min(0)
 
 
+def wave(value: Tensor, slope: Tensor, var: Tensor) -> Matched:
+    """sin x or cos x, from its value and its slope at the mean."""
+    fade, lost = (var * -0.5).exp(), -(-var).expm1()
+    fresh = lost.square() / 2 + (fade * slope).square() * (lost - var)
+    return fade * value, fade * slope, fresh.clamp_min(0)
+
+
 def gelu(mean: Tensor, var: Tensor) -> Matched:
     """x Φ(x). The fresh variance is Σₖ vᵏ (E f⁽ᵏ⁾)² / k!, whose terms have closed forms."""
     inverse = (1 + var).rsqrt()
@@ -147,10 +155,14 @@ def derivative(function: Map, at: Tensor) -> Tensor:
 
 
 def _grid(points: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Evenly spaced nodes and weights of a standard normal, on a new leading axis."""
+    """Nodes and weights of a standard normal, on a new leading axis."""
     reach = 4.0 + 0.25 * math.log2(points / 8)
-    nodes = [reach * (2 * index / (points - 1) - 1) for index in range(points)]
-    heights = [math.exp(-node * node / 2) for node in nodes]
+    steps = [2 * index / (points - 1) - 1 for index in range(points)]
+    # A periodic function could fall in step with an even grid, so the one for those widens outward.
+    warp = 0.5 * (points >= PERIODIC_POINTS)
+    nodes = [reach * step * (1 - warp + warp * step * step) for step in steps]
+    widths = [1 - warp + 3 * warp * step * step for step in steps]
+    heights = [width * math.exp(-node * node / 2) for node, width in zip(nodes, widths, strict=True)]
     total = sum(heights)
     scale = math.sqrt(total / sum(height * node * node for height, node in zip(heights, nodes, strict=True)))
     table = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]])

@@ -45,6 +45,23 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Jump:
+    """The part of a tensor's noise that is `loading` × a standardised mask, which is `gain` or −1 / `gain`."""
+
+    loading: Tensor
+    gain: Tensor
+    masked: Tensor
+    """The variance of the other noise that the mask multiplies."""
+    shared: tuple[int, ...]
+    is_whole: bool = True
+    """Whether no other random term has been added since."""
+
+    def rest_given(self, values: Tensor, rest: Tensor) -> Tensor:
+        """The variance of the other noise at these values of the mask. A dropped entry loses its noise too."""
+        return rest + torch.minimum(self.masked, rest) * (values * self.gain).clamp_min(-1)
+
+
+@dataclass(frozen=True)
 class Belief:
     """A mean (cases, *shape), and a covariance in pieces that add. A missing piece is zero."""
 
@@ -55,6 +72,8 @@ class Belief:
     """Independent variance that has not yet become a source."""
     parts: Mapping[str, Part] = field(default_factory=dict)
     """By the name of their estimators."""
+    jump: Jump | None = None
+    """Counted in the pieces above, which do not tell its shape."""
 
     @cached_property
     def var(self) -> Tensor:

@@ -48,6 +48,8 @@ class Node:
     masks_correlated: bool
     """Whether one variable of its noise multiplies entries that are correlated."""
     pointwise: bool
+    keeps_entries: bool
+    """Whether each entry comes from the same entry of every operand, in the same order."""
     bilinear: bool
     matrix_axis: int | None
     """Where it is a product with one fixed matrix: the axis of that product, from the right."""

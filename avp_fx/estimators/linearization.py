@@ -12,6 +12,7 @@ from torch import Tensor
 
 from avp_fx.core.layout import Map
 from avp_fx.core.rows import Rows
+from avp_fx.estimators.belief import Jump
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Linearization:
     """At a site that multiplies its operand by 1 + gain·ε."""
     matrix: Tensor | None = None
     """Where `push` is a product with one (outputs, inputs) matrix along the summed axis."""
+    jump: Jump | None = None
+    """At a nonlinear step: what becomes of its operand's."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
+from avp_fx.estimators.jumps import with_heaviest_jump
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
 
@@ -72,7 +73,8 @@ class Run:
             # The diagonal is last in a design, and the others build on it.
             for estimator in reversed(self.design.estimators):
                 belief = estimator.carry(self, n, carried, belief)
-            self.beliefs[n] = self._with_own_sources(n, operands, belief)
+            belief = self._with_own_sources(n, operands, belief)
+            self.beliefs[n] = with_heaviest_jump(belief, self.design.graph.nodes[n], self.linear[n], operands)
 
     def _with_own_sources(self, n: int, operands: list[Belief], belief: Belief) -> Belief:
         node, linear, rows = self.design.graph.nodes[n], self.linear[n], self.rows(n)

@@ -37,7 +37,7 @@ _FORMULAS: dict[Any, Formula] = {
 for _op, _formula in _FORMULAS.items():
     rule(_op, pointwise=True)(from_formula(_formula))
 
-_SMOOTH_NAMES = "sigmoid tanh silu mish softplus log_sigmoid erf erfc sin cos atan sinh cosh asinh expm1"
+_SMOOTH_NAMES = "sigmoid tanh silu mish softplus log_sigmoid erf erfc atan sinh cosh asinh expm1"
 SMOOTH = {getattr(aten, name).default for name in _SMOOTH_NAMES.split()}
 ONE_SIGNED = {getattr(aten, name).default for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")}
 for _op in (*SMOOTH, *ONE_SIGNED, aten.elu.default, aten.celu.default):
@@ -46,6 +46,8 @@ for _op in (*SMOOTH, *ONE_SIGNED, aten.elu.default, aten.celu.default):
 # f(c·x) = c·f(x) for c ≥ 0, so dropout commutes with these.
 HOMOGENEOUS = {aten.relu.default, aten.leaky_relu.default, aten.abs.default, aten._prelu_kernel.default}
 
+rule(aten.sin.default)(lambda x: matched(x, lambda mean, var: gaussian.wave(mean.sin(), mean.cos(), var)))
+rule(aten.cos.default)(lambda x: matched(x, lambda mean, var: gaussian.wave(mean.cos(), -mean.sin(), var)))
 rule(aten.exp.default)(lambda x: matched(x, gaussian.exponential))
 decomposition(aten.exp2.default)(lambda x: (x * math.log(2)).exp())
 decomposition(aten.pow.Scalar)(lambda base, x: (x * math.log(base)).exp() if base > 0 else NotImplemented)

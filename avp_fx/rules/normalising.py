@@ -1,6 +1,5 @@
 """Operators that divide by a statistic of their own input: the norms, and softmax."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,52 +13,10 @@ from avp_fx.core.numerics import TINY
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
 from avp_fx.rules.registry import aten, decomposition, rule
+from avp_fx.rules.standardising import normalise
 from avp_fx.rules.step import Random, Step, aligned, with_defaults
 
 _GAP_POINTS = 10
-
-
-@torch.library.custom_op("avp_fx::normalise", mutates_args=())
-def normalise(x: Tensor, axes: Sequence[int], eps: float, centre: bool) -> Tensor:
-    x = x - x.mean(list(axes), keepdim=True) if centre else x
-    return x * (x.square().mean(list(axes), keepdim=True) + eps).rsqrt()
-
-
-normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
-
-
-@rule(normalise)
-def _normalise(x: Random, axes: Sequence[int], eps: float, centre: bool) -> Step:
-    def average(t: Tensor) -> Tensor:
-        return t.mean(list(axes), keepdim=True)
-
-    def linearize() -> Linearization:
-        count = math.prod(x.mean.shape[axis] for axis in axes)
-        centred = x.mean - average(x.mean) if centre else x.mean
-        # The denominator sees the noise too, less the part that all entries share.
-        noise = average(x.var)
-        if centre:
-            common = x.expected(lambda a, b: average(a) * average(b), x)
-            noise = (noise - (noise / count if common is None else common)).clamp_min(0)
-        scale = (average(centred.square()) + noise + eps).rsqrt()
-        y = centred * scale
-
-        def push(d: Tensor) -> Tensor:
-            return scale * ((d - average(d) if centre else d) - y * average(y * d))
-
-        def spread(v: Tensor) -> Tensor:
-            own, others = y.square(), y.square() * average(y.square() * v)
-            if centre:
-                own, others = own + 1, others + average(v) + 2 * y * average(y * v)
-            return scale.square() * (v * (1 - 2 * own / count) + others / count).clamp_min(0)
-
-        # An entry is correlated with the denominator, which matters when few sources move the group.
-        radial = x.expected(lambda a, b: a * average(y * b), x)
-        radial = scale.square() * (x.var * y / count if radial is None else radial)
-        mean = y * (1 + 1.5 * average(y * radial)) - (radial - average(radial) if centre else radial)
-        return Linearization(mean, push, spread)
-
-    return Step("nonlinear", [aligned(x, axes)], linearize)
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -14,6 +14,8 @@ from avp_fx.core import gaussian
 from avp_fx.core.errors import OptionError
 from avp_fx.core.gaussian import Matched
 from avp_fx.core.layout import Map
+from avp_fx.core.numerics import TINY
+from avp_fx.estimators.belief import Jump
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, broadcaster
 from avp_fx.rules.registry import Rule, rule
@@ -21,6 +23,8 @@ from avp_fx.rules.step import Random, Refusal, Step, aligned, randoms
 
 X = sympy.Symbol("x", real=True)
 SMOOTH_POINTS, ROUGH_POINTS = 16, 64
+# The grid over a uniform u is even in its logit, where the tails that log u reaches are wide.
+_UNIFORM_POINTS, _UNIFORM_REACH = 256, 14.0
 
 Matcher = Callable[[Tensor, Tensor], Matched]
 Formula: TypeAlias = sympy.Expr | Callable[..., sympy.Expr]
@@ -33,21 +37,40 @@ def matched(x: Random, match: Matcher, *others: Any) -> Step:
     fit = broadcaster(x, broadcast_shape(x, *others))
 
     def linearize() -> Linearization:
-        mean, slope, fresh = match(fit(x.mean), fit(x.var))
+        jump = None if x.first_order else x.known.jump
+        mean, slope, fresh = match(fit(x.mean), fit(x.var)) if jump is None else _mixed(match, x, jump, fit)
         return Linearization(mean, lambda d: slope * fit(d), lambda v: slope.square() * fit(v), fresh)
 
     return Step("nonlinear", [aligned(x)], linearize)
+
+
+def _mixed(match: Matcher, x: Random, jump: Jump, fit: Map) -> Matched:
+    """A Gaussian for each value of the heaviest mask. The slope is the regression over both."""
+    odds, rest = jump.gain.square(), (x.var - jump.loading.square()).clamp_min(0)
+    sides = []
+    for value in (jump.gain, -1 / jump.gain):
+        var = fit(jump.rest_given(value, rest))
+        mean, slope, fresh = match(fit(x.mean + value * jump.loading), var)
+        sides.append((mean, slope, slope * var, torch.addcmul(fresh, slope * var, slope)))
+    kept, lost = sides
+    rate = fit((odds / (1 + odds)).expand_as(x.mean)) if odds.ndim else odds / (1 + odds)
+    mean, tangent, covariance, var = (a + rate * (b - a) for a, b in zip(kept, lost, strict=True))
+    secant = (kept[0] - lost[0]) * (rate * (1 - rate)).sqrt()
+    loading, total = fit(jump.loading), fit(rest + jump.loading.square())
+    # The secant is rounding error where the noise is this small.
+    least = (1000 * torch.finfo(mean.dtype).eps * fit(x.mean)).square() + TINY
+    slope = (covariance + secant * loading + tangent * least) / (total + least)
+    return mean, slope, (var + secant.square() - slope.square() * total).clamp_min(0)
 
 
 def by_quadrature(function: Map, points: int, one_signed: bool = False) -> Matcher:
     return lambda mean, var: gaussian.integrated(function, mean, var, points, one_signed)
 
 
-def from_function(function: Map, smooth: bool = True, one_signed: bool = False) -> Rule:
+def from_function(function: Map, points: int = SMOOTH_POINTS, one_signed: bool = False) -> Rule:
     """The rule of an operator that torch computes as `function(x, *its other arguments)`."""
 
     def step(x: Random, *args: Any, **kwargs: Any) -> Step:
-        points = SMOOTH_POINTS if smooth else ROUGH_POINTS
         match = by_quadrature(lambda t: function(t, *args, **kwargs), points, one_signed)
         return replace(matched(x, match, *args, *kwargs.values()), grid_points=points)
 
@@ -74,9 +97,9 @@ def matcher(expression: sympy.Expr) -> Matcher:
     knots, pieces = _pieces(expression)
     if not all(piece.is_polynomial(X) for piece in pieces):
         branches = [sympy.lambdify(X, piece, "torch") if piece.has(X) else float(piece) for piece in pieces]
-        return by_quadrature(
-            lambda t: _evaluated(t, knots, branches), ROUGH_POINTS if knots else SMOOTH_POINTS
-        )
+        points = ROUGH_POINTS if knots else SMOOTH_POINTS
+        points = gaussian.PERIODIC_POINTS if expression.has(sympy.sin, sympy.cos, sympy.tan) else points
+        return by_quadrature(lambda t: _evaluated(t, knots, branches), points)
     polynomials = [[float(c) for c in reversed(sympy.Poly(piece, X).all_coeffs())] for piece in pieces]
     if knots == [0] and all(len(p) <= 2 and p[0] == 0 for p in polynomials):
         left, right = (p[-1] for p in polynomials)
@@ -103,7 +126,7 @@ def _evaluated(x: Tensor, knots: list[float], branches: list[Any]) -> Tensor:
     return result
 
 
-def curve(function: Map, x: Tensor, *fixed: Tensor, smooth: bool, one_signed: bool) -> Tensor:
+def curve(function: Map, x: Tensor, *fixed: Tensor, points: int, one_signed: bool, uniform: bool) -> Tensor:
     """Several pointwise operators on one random tensor, as one function."""
     return function(x, *fixed)
 
@@ -114,8 +137,22 @@ def line(function: Map, x: Tensor, *fixed: Tensor) -> Tensor:
 
 
 @rule(curve, pointwise=True)
-def _curve(function: Map, x: Random, *fixed: Tensor, smooth: bool, one_signed: bool) -> Step:
-    return from_function(function, smooth, one_signed)(x, *fixed)
+def _curve(function: Map, x: Random, *fixed: Tensor, points: int, one_signed: bool, uniform: bool) -> Step:
+    if not uniform or x.first_order:
+        return from_function(function, points, one_signed)(x, *fixed)
+    return matched(x, partial(_over_uniform, lambda u: function(u, *fixed)), *fixed)
+
+
+def _over_uniform(function: Map, mean: Tensor, var: Tensor) -> Matched:
+    """For a uniform draw itself. Its moments differ from ½ and 1/12 only where it is shifted or muted."""
+    logits = torch.linspace(-_UNIFORM_REACH, _UNIFORM_REACH, _UNIFORM_POINTS, dtype=mean.dtype, device=mean.device)
+    u = logits.reshape(-1, *[1] * mean.ndim).sigmoid()
+    weights = u * (1 - u) / (u * (1 - u)).sum()
+    values = function(u)
+    expected = (weights * values).sum(0)
+    slope = 12 * (weights * (values - expected) * (u - 0.5)).sum(0)
+    fresh = ((weights * (values - expected).square()).sum(0) - slope.square() / 12).clamp_min(0)
+    return expected + slope * (mean - 0.5), slope, 12 * var * fresh
 
 
 @rule(line, pointwise=True)

@@ -111,12 +111,15 @@ class Dependence:
 
     def is_pointwise(self, number: int) -> bool:
         """Whether each entry comes from the same entry of one operand."""
+        reads = self.steps[number].reads
+        return len(reads) == 1 and not reads[0].reshaped and self.keeps_entries(number)
+
+    def keeps_entries(self, number: int) -> bool:
         step, shape = self.steps[number], self.shapes[number]
-        if len(step.reads) != 1 or shape != self.shapes[self.operands[number][0]] or step.rough_spread:
-            return False
-        (reads,) = step.reads
-        in_place = dict(reads.carried) == {axis: axis for axis in range(-len(shape), 0)}
-        return in_place and not (reads.summed or reads.renumbered)
+        in_place = Reads({axis: axis for axis in range(-len(shape), 0)})
+        pairs = zip(self.operands[number], step.reads, strict=True)
+        alike = (reads.reshaped or (reads == in_place and self.shapes[x] == shape) for x, reads in pairs)
+        return all(alike) and not step.rough_spread
 
     @cached_property
     def row_count(self) -> int:

@@ -49,6 +49,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             breaks_diagonal=breaks[n],
             masks_correlated=any(not facts.is_independent(x, axis) for x in operands for axis in step.shared),
             pointwise=facts.is_pointwise(n),
+            keeps_entries=facts.keeps_entries(n),
             bilinear=step.bilinear,
             matrix_axis=min(step.reads[0].summed) if step.has_matrix else None,
             is_product=is_product(node),

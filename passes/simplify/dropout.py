@@ -13,7 +13,9 @@ from avp_fx.rules.activations import HOMOGENEOUS
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.noise import DROP, drop
 from avp_fx.rules.selecting import MAX_POOLS
+from avp_fx.rules.standardising import NORMALISE
 
+_RESHAPES = aten.view.default, aten.reshape.default
 _POOLS = {**MAX_POOLS, aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
 
 
@@ -37,13 +39,20 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
     def dropped(operand: fx.Node, result: Tensor) -> fx.Node:
         before = value(node)
         sizes = [1] * (result.ndim - before.ndim) + list(before.shape)
-        grown = [a for a in range(-result.ndim, 0) if a < -before.ndim or (sizes[a] == 1 != result.shape[a])]
+        axes = () if user.target in _RESHAPES else range(-result.ndim, 0)
+        grown = [a for a in axes if a < -before.ndim or (sizes[a] == 1 != result.shape[a])]
         lower = emit(user, drop, operand, keep, sorted({*shared, *grown}))
         lower.meta.update(provenance(node))
         return lower
 
     if _commutes(node, user, through_curves):
         lower = dropped(applied(x), value(user))
+        replace(user, lower)
+        return lower
+    if through_curves and _is_norm_of_one_mask(node, user):
+        # A dropped group stays zero, and a kept one loses its scale.
+        scaled = emit(user, lambda t, k: t / k.clamp_min(1e-12).to(t.dtype), x, keep)
+        lower = dropped(emit(user, lambda t, k: t * k.to(t.dtype), applied(scaled), keep), value(user))
         replace(user, lower)
         return lower
     path = _path_to_curve(user, through_curves)
@@ -76,12 +85,27 @@ def _commutes(node: fx.Node, user: fx.Node, through_curves: bool) -> bool:
         return value(user).is_floating_point() and value(user).device == value(node).device
     if value(node.args[1]).ndim and op not in HOMOGENEOUS:
         return False
+    if op in _RESHAPES:
+        return through_curves and _regroups_channels(user, shared)
     if op in _POOLS:
         return set(range(-_POOLS[op], 0)) <= shared
     if op in (aten.mean.dim, aten.amax.default):
         named = editing.arguments(user)
         return named["keepdim"] and set(reduced_axes(value(node), named["dim"])) <= shared
     return through_curves and op in HOMOGENEOUS
+
+
+def _regroups_channels(reshape: fx.Node, shared: set[int]) -> bool:
+    """Whether it splits or merges channels, as around a group norm, and leaves their positions as they are."""
+    sizes = [[str(n) for n in value(x).shape[::-1][: len(shared)]] for x in (reshape.args[0], reshape)]
+    return bool(shared) and shared == set(range(-len(shared), 0)) and sizes[0] == sizes[1]
+
+
+def _is_norm_of_one_mask(node: fx.Node, user: fx.Node) -> bool:
+    if user.target != NORMALISE or value(node.args[1]).ndim:
+        return False
+    axes, shared = user.args[1], node.args[2]
+    return all(axis in shared or str(value(node).shape[axis]) == "1" for axis in axes)  # type: ignore[operator, union-attr]
 
 
 def _path_to_curve(node: fx.Node | None, through_curves: bool) -> list[fx.Node]:

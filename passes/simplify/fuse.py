@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from avp_fx.core.gaussian import PERIODIC_POINTS
 from avp_fx.passes import editing
 from avp_fx.passes.editing import aten, family, is_random, random_nodes, random_operands, value_users
 from avp_fx.rules.activations import ONE_SIGNED, SMOOTH, has_edge
-from avp_fx.rules.pointwise import curve, line
+from avp_fx.rules.noise import UNIFORM
+from avp_fx.rules.pointwise import ROUGH_POINTS, SMOOTH_POINTS, curve, line
 from avp_fx.rules.registry import RULES, is_pointwise
 
 _AFFINE = {aten.add, aten.sub, aten.rsub, aten.neg, aten.clone, aten.alias, aten._to_copy, aten.mul}
-_JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.remainder, aten.fmod}
+_JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc}
+_PERIODIC = editing.families("sin cos tan sinc frac remainder fmod")
 
 
 def is_elementwise(node: fx.Node) -> bool:
@@ -106,8 +109,11 @@ def _fuse(members: list[fx.Node]) -> None:
     # Affine steps at either end are exact on their own, and may leave an operator with a closed form.
     while members and is_plain(members[-1]):
         members.pop()
+    # A uniform draw is far from Gaussian, so its whole chain is integrated over the draw itself.
+    uniform = bool(members) and random_operands(members[0])[0].target == UNIFORM
     while (
         len(members) > 1
+        and not uniform
         and is_plain(members[0])
         and all(random_operands(members[0])[0] not in random_operands(node) for node in members[1:])
     ):
@@ -117,7 +123,8 @@ def _fuse(members: list[fx.Node]) -> None:
     start, end = random_operands(members[0])[0], members[-1]
     if not _is_float(start):
         return
-    if len(members) == 1 and end.target in RULES and len(random_operands(end)) == 1:
+    has_rule = end.target in RULES and (end.target is curve or not uniform)
+    if len(members) == 1 and has_rule and len(random_operands(end)) == 1:
         return
     fixed = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if not is_random(x)))
     function = _Chain([start, *fixed], members)
@@ -126,7 +133,7 @@ def _fuse(members: list[fx.Node]) -> None:
             fused = end.graph.call_function(line, (function, start, *fixed))  # type: ignore[arg-type]
         else:
             one_signed = any(start in node.args[:2] and _has_edge(node) for node in members)
-            facts = {"smooth": all(map(_is_smooth, members)), "one_signed": one_signed}
+            facts = {"points": max(map(_points, members)), "one_signed": one_signed, "uniform": uniform}
             fused = end.graph.call_function(curve, (function, start, *fixed), facts)  # type: ignore[arg-type]
     names = dict.fromkeys(editing.provenance(node)["origin"] for node in members)
     fused.meta = {
@@ -144,11 +151,14 @@ def _has_edge(node: fx.Node) -> bool:
     return node.target in ONE_SIGNED or (node.target == aten.pow.Tensor_Scalar and has_edge(node.args[1]))  # type: ignore[arg-type]
 
 
-def _is_smooth(node: fx.Node) -> bool:
+def _points(node: fx.Node) -> Any:
+    """How fine a grid the operator needs."""
     if node.target is curve:
-        return bool(node.kwargs["smooth"])
+        return node.kwargs["points"]
+    if family(node) in _PERIODIC:
+        return PERIODIC_POINTS
     known = node.target in SMOOTH | ONE_SIGNED or family(node) in (aten.mul, aten.pow, aten.exp, aten.gelu)
-    return known or is_affine(node)
+    return SMOOTH_POINTS if known or is_affine(node) else ROUGH_POINTS
 
 
 class _Chain:

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from avp_fx.core.private import expression
 from avp_fx.passes.editing import arguments, aten, emit, is_random, replace, value
 from avp_fx.rules.affine import reduced_axes
-from avp_fx.rules.normalising import normalise
+from avp_fx.rules.standardising import normalise
 
 
 def one_pick_per_row(node: fx.Node) -> None:
