@@ -25,7 +25,7 @@ from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.rewrite import Propagation, rewrite
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
-from avp_fx.passes.simplify import dropout, layers, patterns
+from avp_fx.passes.simplify import dropout, layers, patterns, quadratic_forms, softmaxes
 from avp_fx.passes.simplify.decompose import decompose
 from avp_fx.passes.simplify.endings import Ending, find_endings
 from avp_fx.passes.simplify.fuse import fuse
@@ -138,6 +138,7 @@ _MOVE_DROPOUT: list[tuple[str, Pass]] = [
     ("pool exactly", _on_nodes(layers.pool_before_relu, layers.pool_dropped, method="moments")),
     ("fuse", _on_graph(fuse)),
 ]
+_QUADRATIC_FORMS = quadratic_forms.sums_of_products, quadratic_forms.products_of_unit_vectors
 PASSES: list[tuple[str, Pass]] = [
     ("count the forward pass", _count_forward),
     ("detach endings", _detach_endings),
@@ -145,16 +146,21 @@ PASSES: list[tuple[str, Pass]] = [
     ("share repeats", _on_graph(share_repeats, among=is_random)),
     ("prune", _on_graph(prune)),
     ("recognise idioms", _on_nodes(patterns.one_pick_per_row, patterns.rms_norms)),
+    ("recognise softmaxes", _on_nodes(softmaxes.softmaxes, softmaxes.log_sums, method="moments")),
+    ("recognise unit vectors", _on_nodes(quadratic_forms.open_norms, quadratic_forms.unit_vectors)),
     ("decompose", _on_graph(decompose, keep={*layers.MAXIMA, layers.BATCH_NORM})),
     ("skip copies", _on_nodes(patterns.skip_identity)),
     ("rearrange", _on_nodes(patterns.random_biases, layers.fold_batch_norm, layers.convolve_fixed_apart)),
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
+    ("spell squares alike", _on_nodes(quadratic_forms.squares)),
     ("unpool by chance", _on_nodes(layers.unpool_by_chance)),
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
     # The second round sees the chains that the first has fused, and fuses what that frees.
     *_MOVE_DROPOUT * 2,
     ("decompose", _on_graph(decompose)),
     ("fuse", _on_graph(fuse)),
+    ("recognise quadratic forms", _on_nodes(*_QUADRATIC_FORMS, method="moments")),
+    ("recognise ratios", _on_nodes(softmaxes.ratios_of_sums, method="moments")),
     ("analyse", _analyse),
     ("plan", _plan),
     ("rewrite", _rewrite),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import plus
+from avp_fx.core.numerics import plus, with_columns
 
 
 class Part:
@@ -35,6 +35,11 @@ class Part:
 
     def expected(self, bilinear: Map, other: Any, mostly_cancels: bool) -> Tensor | None:
         return None
+
+    @property
+    def collisions(self) -> float:
+        """The chance that two of its variables share a column."""
+        return 0.0
 
     def given(self, whole: "Belief", side: "Belief", along: Callable[..., Tensor], seen: Tensor) -> "Belief":
         """`side` with one variable t taken out of this part of `whole`.
@@ -119,6 +124,21 @@ class Belief:
         """
         pairs = self._shared_with(other)
         return _total(own.expected(bilinear, theirs, mostly_cancels) for own, theirs in pairs)
+
+    def paired_columns(self, other: "Belief") -> tuple[Tensor, Tensor, Tensor] | None:
+        """The columns of the two tensors, for the same variables; and the root of each one's `collisions`."""
+        stacks = []
+        for name, part in {**self.parts, **other.parts}.items():
+            if part.columns is not None:
+                own = [x.parts[name].columns if name in x.parts else x.zeros(1) for x in (self, other)]
+                count = torch.sym_max(own[0].shape[0], own[1].shape[0])
+                padded = zip((self, other), (with_columns(x, count) for x in own), strict=True)
+                stacks.append([x.expand(count, *belief.mean.shape) for belief, x in padded])
+                stacks[-1].append(self.mean.new_full((count,), part.collisions**0.5))
+        if not stacks:
+            return None
+        first, second, chances = (torch.cat(parts) for parts in zip(*stacks, strict=True))
+        return first, second, chances
 
     def _shared_with(self, other: "Belief") -> list[tuple[Part, Part]]:
         return [(part, other.parts[name]) for name, part in self.parts.items() if name in other.parts]

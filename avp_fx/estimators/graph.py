@@ -51,6 +51,7 @@ class Node:
     keeps_entries: bool
     """Whether each entry comes from the same entry of every operand, in the same order."""
     bilinear: bool
+    second_order: bool
     matrix_axis: int | None
     """Where it is a product with one fixed matrix: the axis of that product, from the right."""
     is_product: bool

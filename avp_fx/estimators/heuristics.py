@@ -68,6 +68,9 @@ TINY_ROW = 64
 HALF_TRUST_IF_ALIKE, HALF_TRUST_IF_DISTINCT = 12, 2
 # The side of the window over which a map pools its sketch: small enough to follow an edge.
 NEIGHBOURHOOD = 8
+# A position below this share of the map's mean variance counts for less in the ratio's regression on the
+# level; and levels that vary less than this, squared, are too alike to give a slope.
+QUIET_LEVEL, LEAST_LEVEL_SPREAD = 0.01, 0.005
 # Scaling so few columns to their variances would weaken their correlations.
 MOST_UNSCALED_COLUMNS = 4
 # A sketched sum within two standard errors of zero is taken as zero.

@@ -50,6 +50,8 @@ class Sketch(Estimator):
         least = heuristics.FEATURE_RANK if outputs else heuristics.HIDDEN_RANK
         if any(graph.nodes[n].pooling.positions for n in outputs or demand.corrected):
             least = heuristics.MAP_RANK
+        elif any(node.second_order and node.reads_correlations for node in graph.nodes):
+            least = heuristics.FEATURE_RANK
         for rank in design.ranks(least):
             yield design.plus(cls(rank, least, sources=frozenset(design.untracked) | last))
 
@@ -138,6 +140,10 @@ class _Probed(Part):
         terms = bilinear(self.columns, other.columns)
         return _significant_sum(terms) if mostly_cancels else terms.sum(0)
 
+    @property
+    def collisions(self) -> float:
+        return 1 / self.columns.shape[0]
+
     def given(self, whole: Belief, side: Belief, along: Callable[..., Tensor], seen: Tensor) -> Belief:
         columns, diagonal = fine(coarse(self.columns) - along(seen)), side.diagonal
         if self.corrects and whole.diagonal is not None:
@@ -150,11 +156,25 @@ def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     seen = _seen(sketch)
     if not pooling.axes:
         return seen
+    if pooling.positions:
+        diagonal = diagonal * _ratio_by_level(seen, diagonal.expand_as(seen), pooling.positions)
     ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
     if pooling.local:
         rank = sketch.shape[0]
         ratio = ratio + (_nearby_ratio(seen, diagonal, len(pooling.positions)) - ratio) * (rank / (rank + 2))
     return (diagonal * ratio).lerp(seen, _trust(sketch, pooling))
+
+
+def _ratio_by_level(seen: Tensor, diagonal: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Quiet and busy parts of a map differ in their correlations, so the ratio is regressed on the level."""
+    typical = diagonal.mean(axes, keepdim=True) + TINY
+    level, inverse = diagonal / (diagonal + typical), 1 / (diagonal + heuristics.QUIET_LEVEL * typical)
+    weights, ratios = diagonal * inverse, seen * inverse
+    total = weights.mean(axes, keepdim=True) + TINY
+    level = level - (weights * level).mean(axes, keepdim=True) / total
+    spread = (weights * level.square()).mean(axes, keepdim=True) / total + heuristics.LEAST_LEVEL_SPREAD
+    slope = (ratios * level).mean(axes, keepdim=True) / (ratios.mean(axes, keepdim=True) + TINY) / spread
+    return (1 + slope * level).clamp_min(heuristics.LEAST_SHARE_LEFT)
 
 
 def _refitted(sketch: Tensor, var: Tensor, pooling: Pooling) -> Tensor:

@@ -91,55 +91,89 @@ class _Softmax(NamedTuple):
     """The variance of each logit about the weighted average of them all."""
 
 
-def _centring(weights: Tensor, axis: int) -> tuple[Map, Map]:
+def _summing(axis: int) -> Map:
+    return lambda t: t.sum(axis, keepdim=True)
+
+
+def _centring(weights: Tensor, total: Map) -> tuple[Map, Map]:
     """`push` and `spread` for subtracting a weighted average."""
 
     def spread(v: Tensor) -> Tensor:
         own = weights.square() * v
-        return v * (1 - weights).square() + (own.sum(axis, keepdim=True) - own).clamp_min(0)
+        return v * (1 - weights).square() + (total(own) - own).clamp_min(0)
 
-    return lambda d: d - (weights * d).sum(axis, keepdim=True), spread
+    return lambda d: d - total(weights * d), spread
 
 
-def _softmax_moments(x: Random, axis: int, strength: float = 1.0) -> _Softmax:
-    log_p = x.mean.log_softmax(axis)
+def _softmax_moments(x: Random, log_p: Tensor, total: Map, strength: float = 1.0) -> _Softmax:
+    """`log_p` is the log-softmax of the mean, and `total` gives each entry the sum over its classes."""
     p = log_p.exp()
     if x.first_order:
         return _Softmax(p, p, x.var, x.var)
-    apart = x.mapped_var(*_centring(p, axis))
+    apart = x.mapped_var(*_centring(p, total))
     rest = (1 - p).clamp_min(1e-3)
     gap_var = strength * apart / rest.square()
-    lift = strength * ((p * apart).sum(axis, keepdim=True) - p * apart) / rest - p.square() * gap_var
+    lift = strength * (total(p * apart) - p * apart) / rest - p.square() * gap_var
     others = ((1 - p) + 1e-30).log()
     gap = log_p.clamp_min(-60) - others - (lift.clamp_min(0) / 2).log1p()
     chance, slope, fresh = gaussian.integrated(torch.sigmoid, gap, gap_var, _GAP_POINTS, False)
     possible = log_p > -60
-    total = (chance * possible).sum(axis, keepdim=True)
-    mean = chance * possible / total
+    whole = total(chance * possible)
+    mean = chance * possible / whole
     damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1)
-    return _Softmax(mean, mean * damping, fresh * possible / total.square(), apart)
+    return _Softmax(mean, mean * damping, fresh * possible / whole.square(), apart)
 
 
-@rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
-def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
-    axis = x.axis(dim)
-
+def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
     def linearize() -> Linearization:
-        moments = _softmax_moments(x, axis)
-        push, spread = _centring(moments.slope / (moments.slope.sum(axis, keepdim=True) + TINY), axis)
-        slope = moments.slope
-        mean, fresh = moments.mean, moments.fresh
+        mean, slope, fresh, _ = _softmax_moments(x, log_softmax(x.mean), total)
+        push, spread = _centring(slope / (total(slope) + TINY), total)
         return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 
 
+@rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
+def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
+    axis = x.axis(dim)
+    return _shares(x, axis, lambda t: t.log_softmax(axis), _summing(axis))
+
+
+def _within_groups(index: Tensor, axis: int, groups: int) -> tuple[Map, Map]:
+    """The log-softmax and the total, over the entries along `axis` that have the same index."""
+
+    def blank(t: Tensor) -> Tensor:
+        return t.new_zeros([groups if other == axis else t.shape[other] for other in range(-t.ndim, 0)])
+
+    def total(t: Tensor) -> Tensor:
+        places = index.expand(t.shape)
+        return blank(t).scatter_add(axis, places, t).gather(axis, places)
+
+    def log_softmax(t: Tensor) -> Tensor:
+        places = index.expand(t.shape)
+        tops = blank(t).scatter_reduce(axis, places, t.detach(), "amax", include_self=False)
+        below = t - tops.gather(axis, places)
+        return below - total(below.exp()).log()
+
+    return log_softmax, total
+
+
+@torch.library.custom_op("avp_fx::group_softmax", mutates_args=())
+def group_softmax(x: Tensor, index: Tensor, axis: int, groups: int) -> Tensor:
+    return _within_groups(index, axis, groups)[0](x).exp().contiguous()
+
+
+group_softmax.register_fake(lambda x, *_: x.new_empty(x.shape))
+rule(group_softmax)(lambda x, index, axis, groups: _shares(x, axis, *_within_groups(index, axis, groups)))
+
+
 def _logsumexp_moments(x: Random, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     # The mean gains half the Hessian's trace against the noise, integrated as the noise is turned up.
-    partway = _softmax_moments(x, axis, strength=0.35)
+    classes = x.mean.log_softmax(axis), _summing(axis)
+    partway = _softmax_moments(x, *classes, strength=0.35)
     gains = partway.slope * partway.apart / 2
     mean = x.mean.logsumexp(axis, keepdim=True) + gains.sum(axis, keepdim=True)
-    return mean, _softmax_moments(x, axis).mean, 2 * gains.square().sum(axis, keepdim=True)
+    return mean, _softmax_moments(x, *classes).mean, 2 * gains.square().sum(axis, keepdim=True)
 
 
 @rule(aten.log_softmax.int, aten._log_softmax.default)
@@ -148,7 +182,7 @@ def _log_softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
 
     def linearize() -> Linearization:
         total, weights, fresh = _logsumexp_moments(x, axis)
-        return Linearization(x.mean - total, *_centring(weights, axis), fresh.expand_as(weights))
+        return Linearization(x.mean - total, *_centring(weights, _summing(axis)), fresh.expand_as(weights))
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 

@@ -96,6 +96,8 @@ class Step:
     rough_spread: bool = False
     """Whether `spread` is only a guide, which columns must correct."""
     bilinear: bool = False
+    second_order: bool = False
+    """Whether its mean and variance rest on sums over its operands' covariances, which need many columns."""
     shared: tuple[int, ...] = ()
     """At a noise site: the output axes along which the noise is one variable."""
     positions: tuple[int, ...] = ()

@@ -51,6 +51,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             pointwise=facts.is_pointwise(n),
             keeps_entries=facts.keeps_entries(n),
             bilinear=step.bilinear,
+            second_order=step.second_order,
             matrix_axis=min(step.reads[0].summed) if step.has_matrix else None,
             is_product=is_product(node),
             pooling=pooling,
