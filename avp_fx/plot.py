@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from avp_fx.api.checking import Report
+from avp_fx.api.labels import Labelled, as_labels, read_labels
 from avp_fx.core.errors import OptionError
 from avp_fx.results.result import Moments
 
@@ -97,22 +98,28 @@ def agreement(report: Report, *, ax: _Where = None) -> Figure:
 def reliability(
     result: Moments, labels: Tensor, *, dim: int = -1, bins: int = 10, ax: _Where = None
 ) -> Figure:
-    """Accuracy against confidence for integer labels; for floating-point ones, the coverage of intervals."""
+    """Accuracy against confidence for class labels; for a regression's targets, the coverage of intervals."""
+    pair = Labelled(result.detach(), as_labels(labels, result.mean.device))
+    reading = read_labels([pair], "regression" if bool(result.aleatoric_var.any()) else None, dim)
+    labels = reading.cleaned(pair)
     figure, ax = _axes(ax, 4.2)
     ax.axline((0, 0), slope=1, color="0.3", linewidth=1)
-    if labels.is_floating_point() and not result.is_probability:
-        levels, labels = [(place + 0.5) / bins for place in range(bins)], labels.reshape(result.shape)
+    if reading.task == "regression":
+        levels, known = [(place + 0.5) / bins for place in range(bins)], (labels + result.mean).isfinite()
         inside = ((low <= labels) & (labels <= high) for low, high in map(result.interval, levels))
-        covered = [float(hits.float().mean()) for hits in inside]
+        covered = [float(hits[known].float().mean()) for hits in inside]
         ax.plot(levels, covered, marker="o")
         ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of labels inside it")
         return figure
-    if labels.numel() == result.mean.numel():
-        chance = result.probs(None).reshape(labels.shape)
-        confidence, guess = torch.stack([1 - chance, chance]).max(0)
+    probs = pair.result.probs(reading.axis)
+    if reading.axis is None:
+        confidence, right = torch.maximum(probs, 1 - probs), torch.where(probs > 0.5, labels, 1 - labels)
     else:
-        confidence, guess = result.probs(dim).max(dim)
-    confidence, right = confidence.detach()[labels >= 0].cpu(), (guess == labels)[labels >= 0].float().cpu()
+        confidence, guess = probs.max(reading.axis, keepdim=True)
+        is_guess = (labels == guess).float().masked_fill(labels.isnan(), torch.nan)
+        right = is_guess if reading.is_index else labels.gather(reading.axis, guess)
+    known = (confidence + right).isfinite()
+    confidence, right = confidence[known].float().cpu(), right[known].float().cpu()
     place = (confidence * bins).long().clamp_max(bins - 1)
     counts, confidence, accuracy = (place.bincount(weights, bins) for weights in (None, confidence, right))
     error = float((confidence - accuracy).abs().sum() / counts.sum())

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avp_fx.api.predicting import batches
+from avp_fx.api.batch_roles import Interface
+from avp_fx.api.batching import batches
 from avp_fx.core import private
 from avp_fx.core.cloning import cloned
 from avp_fx.core.errors import OptionError
@@ -99,16 +100,26 @@ def _statistics(model: nn.Module, loader: Iterable[Any], progress: bool) -> dict
         if isinstance(layer, private.BatchNorm) and layer.running_mean is not None:
             layer.running_mean = layer.running_var = None
             layer.register_forward_pre_hook(note)
-    for args, kwargs, _ in batches(model, loader, "Reading batch statistics", progress):
-        size = len(next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
-        # A short last batch varies more than the others.
-        if not sizes or size == sizes[0]:
+    interface = Interface(model)
+    if isinstance(loader, Tensor) and interface.runs(loader[0]):
+        loader = list(loader)
+    for batch in batches(interface, loader, "Reading batch statistics", progress):
+        # A last batch of one row may have no statistics at all.
+        if (size := len(batch.tensors[0])) > 1 or max(sizes, default=1) == 1:
             sizes.append(size)
-            clone(*args, **kwargs)
+            clone(*batch.args, **batch.kwargs)
     if not seen:
         raise OptionError("The model runs no BatchNorm layer that has running statistics.")
-    if len(sizes) < 2 or any(len(found) != len(sizes) for found in seen.values()):
+    if any(len(found) != len(sizes) for found in seen.values()):
+        raise OptionError("BatchNorm noise needs each BatchNorm layer to run once in a pass.")
+    tables = {layer: torch.stack(found) for layer, found in seen.items()}
+    finite = torch.cat(list(tables.values()), -1).isfinite().flatten(1).all(1).tolist()
+    # A short batch varies more than the others.
+    usual = max(sizes, key=lambda size: (sizes.count(size), size))
+    kept = [place for place, size in enumerate(sizes) if size == usual and finite[place]]
+    if len(kept) < 2:
         raise OptionError(
-            "BatchNorm noise needs at least two batches of one size, and each layer to run once in a pass."
+            "BatchNorm noise needs at least two batches of one size, without NaN. Pass a loader with the "
+            "batch size of training, such as x.split(64)."
         )
-    return {layer: torch.stack(found) for layer, found in seen.items()}
+    return {layer: table[kept] for layer, table in tables.items()}

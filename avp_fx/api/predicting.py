@@ -1,68 +1,83 @@
 """`predict`: a whole data set in one call."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
+from avp_fx.api.batch_roles import Interface
+from avp_fx.api.batching import batches
+from avp_fx.api.labels import IGNORED
 from avp_fx.core.errors import OptionError
 from avp_fx.core.options import Select
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import split
+from avp_fx.results.calibration import softmax_axis
 from avp_fx.results.result import Moments, concatenated
-
-_LABEL_KEYS = ("labels", "label", "target", "y")
-
-
-def batches(module: nn.Module, loader: Iterable[Any], task: str, progress: bool) -> Iterator[tuple[Any, ...]]:
-    """Each batch as arguments, keyword arguments and labels, on the module's device.
-
-    A batch is an input, a sequence (inputs…, labels), or a mapping of keywords that may hold labels.
-    """
-    device = next((t.device for t in (*module.parameters(), *module.buffers())), None)
-    empty = True
-    for batch in tqdm(loader, task, leave=False, disable=not progress):
-        empty, batch = False, dict(batch) if isinstance(batch, Mapping) else batch
-        batch = pytree.tree_map_only(Tensor, lambda x: x.to(device), batch)
-        if isinstance(batch, dict):
-            key = next((key for key in _LABEL_KEYS if key in batch), None)
-            yield (), {name: x for name, x in batch.items() if name != key}, batch.get(key)
-        elif isinstance(batch, Sequence) and len(batch) > 1:
-            yield tuple(batch[:-1]), {}, batch[-1]
-        else:
-            yield tuple(batch) if isinstance(batch, Sequence) else (batch,), {}, None
-    if empty:
-        raise OptionError("The loader has no batches.")
 
 
 @torch.no_grad()
 def predict(net: nn.Module, loader: Iterable[Any], *, reduce: Select = None, progress: bool = True) -> Any:
     """The output of `net` for every row of `loader`, on the CPU.
 
+    Outputs whose length differs between batches are padded at the end: with NaN, or -100 for integers.
+
     Args:
         net: From `transform` or `monte_carlo`.
-        loader: Its batches are an input, a sequence (inputs…, labels), or a mapping of keyword
-            arguments. Labels, also under the keys "labels", "label", "target" and "y", are ignored.
+        loader: Its batches are an input, a sequence (inputs…, labels, anything else), or a mapping. The
+            model's signature says which items are inputs. Labels go to a `select` that takes them, and
+            are otherwise ignored. A lone batch, such as a tensor, is a loader too.
         reduce: A function of one batch's output, such as `lambda out: out.entropy(1)`. Only its
             results are kept, which is what bounds the memory for large outputs.
         progress: Whether to show a progress bar.
     """
-    parts, template = [], None
-    for args, kwargs, _ in batches(net, loader, "Predicting", progress):
-        output = net(*args, **kwargs)
+    parts, lengths, template = [], [], None
+    for batch in batches(Interface(net), loader, "Predicting", progress):
+        output = net(*batch.args, **batch.keywords)
         results, template = split(output if reduce is None else reduce(output), "output")
         parts.append([result.to("cpu") for result in results])
+        lengths.append({x.shape[:1] for x in batch.tensors})
     assert template is not None
-    return template.filled(_joined(column) for column in zip(*parts, strict=True))
+    return template.filled(_joined(column, lengths) for column in zip(*parts, strict=True))
 
 
-def _joined(results: Sequence[Any]) -> Any:
-    if len({result.shape[1:] for result in results}) > 1:
-        raise OptionError(
-            "The batches' outputs differ in shape. Pad the inputs alike, or pass reduce= to make them alike."
-        )
+def _joined(results: Sequence[Any], lengths: Sequence[set[Any]]) -> Any:
+    """`lengths` has, for each batch, the first sizes of its inputs."""
+    if len(shapes := {tuple(result.shape[1:]) for result in results}) > 1:
+        has_rows = all(result.shape[:1] in sizes for result, sizes in zip(results, lengths, strict=True))
+        if not has_rows or len(set(map(len, shapes))) > 1:
+            raise OptionError(
+                f"The batches' outputs have shapes such as {sorted({tuple(x.shape) for x in results})[:3]}, "
+                "which cannot be joined by rows. Pass reduce= to put the rows first."
+            )
+        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        results = [_padded(result, longest) for result in results]
     if isinstance(results[0], Moments):
         return concatenated(results if results[0].shape else [result[None] for result in results])
     return torch.cat([torch.atleast_1d(result) for result in results])
+
+
+def _padded(result: Any, sizes: Sequence[int]) -> Any:
+    for axis, size in enumerate(sizes, 1):
+        if result.shape[axis] < size:
+            result = _padded_along(result, axis, size)
+    return result
+
+
+def _padded_along(result: Any, axis: int, size: int) -> Any:
+    if isinstance(result, Moments) and softmax_axis(result) == axis:
+        raise OptionError(
+            f"The model's softmax runs along axis {axis}, whose size differs between batches. Pass reduce=, "
+            f"such as lambda out: (out.probs({axis}), out.mutual_information({axis}))."
+        )
+    places, length = torch.arange(size, device="cpu"), result.shape[axis]
+    # Repeating the last entry keeps the correlations of the others. The repeats are then blanked.
+    longer = result[(slice(None),) * axis + (places.clamp_max(length - 1),)]
+    is_added = (places >= length).reshape(-1, *[1] * (len(longer.shape) - axis - 1))
+
+    def blanked(x: Tensor) -> Tensor:
+        blank = torch.nan if x.is_floating_point() else IGNORED if x.is_signed() else 0
+        return x.masked_fill(is_added, blank) if x.shape == longer.shape else x
+
+    return pytree.tree_map(blanked, longer)

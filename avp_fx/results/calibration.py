@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avp_fx.core.errors import OptionError
 from avp_fx.core.storage import Stored
 from avp_fx.core.structure import mapped_moments
 from avp_fx.results.result import Moments
@@ -36,11 +37,21 @@ class Calibration(Stored, nn.Module):
         if self.temperature is not None:
             return result.scaled(1 / self.temperature, 1 / self.temperature)
         assert self.scale is not None and self.noise_var is not None
+        if self.scale.ndim and self.scale.shape != result.shape[-1:]:
+            raise OptionError(
+                f"The calibration was fitted to rows of {len(self.scale)} outputs, and this output has shape "
+                f"{tuple(result.shape)}. If the length varies, calibrate on batches of several lengths."
+            )
         return result.scaled(std=self.scale).with_noise(self.noise_var, self.scores)
 
     def extra_repr(self) -> str:
         shown = {name: x.tolist() if x.numel() <= 8 else list(x.shape) for name, x in self.named_buffers()}
         return ", ".join(f"{name}={x}" for name, x in shown.items())
+
+
+def softmax_axis(result: Moments) -> int | None:
+    """The axis along which the result's probabilities sum to one, if the model ended in a softmax."""
+    return None if result._link is None else result._link.dim
 
 
 def restored(state: Mapping[str, Tensor], prefix: str, device: torch.device | None) -> Calibration | None:
