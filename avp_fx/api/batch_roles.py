@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from avp_fx.api.labels import could_label
 from avp_fx.core.cloning import unwrapped
-from avp_fx.core.errors import OptionError, PlanTooLargeError
+from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import PLAIN
 from avp_fx.results.result import Moments
@@ -77,7 +77,7 @@ class Interface:
         means = pytree.tree_map_only(Moments, lambda x: x.mean, (args, kwargs), is_leaf=_is_moments)
         try:
             return plain_outputs(self.model, *means)
-        except (PlanTooLargeError, torch.OutOfMemoryError):
+        except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return error
@@ -119,7 +119,7 @@ def roles_by_position(interface: Interface, items: Items) -> Roles:
     taken, is_settled = max(outputs, default=max(least, min(most, count - 1))), True
     while taken - 1 in outputs and _may_be_labels(interface, taken - 1, items, outputs[taken - 1]):
         name = _name_at(interface, taken - 1)
-        if not _names_labels(name):
+        if not _rules_out(name, items[taken - 1]):
             if not _same(outputs[taken], outputs[taken - 1]):
                 raise _ambiguous(interface, taken - 1, name)
             is_settled = False
@@ -138,12 +138,22 @@ def _names_labels(name: str) -> bool:
     return re.search(r"label|target|truth|gold|^class(es)?$|^y($|_)", name) is not None
 
 
+def _rules_out(name: str, item: Any) -> bool:
+    """Whether an optional parameter of this name is for labels, or is a mask and the item is none."""
+    is_whole = isinstance(item, Tensor) and not item.is_floating_point()
+    return _names_labels(name) or ("mask" in name and is_whole and not _is_binary(item))
+
+
+def _is_binary(item: Tensor) -> bool:
+    return bool(((item == 0) | (item == 1)).all())
+
+
 def _may_be_input(interface: Interface, place: int, items: Items) -> bool:
     """Whether a batch's last item may be the optional argument at its place."""
     if place >= len(interface.positional):
         return True
     parameter, item = interface.positional[place], items[place]
-    if _names_labels(parameter.name) or isinstance(parameter.default, bool | str):
+    if _rules_out(parameter.name, item) or isinstance(parameter.default, bool | str):
         return False
     # One label for each row could broadcast where one entry for each token is meant.
     per_token = parameter.name.endswith(("_ids", "attention_mask"))
@@ -320,7 +330,9 @@ def _is_padding_mask(item: Any, first: Any) -> bool:
     if item.ndim != 2 or (first.ndim == 2 and first.is_floating_point()):
         return False
     steps = item.float().diff()
-    return bool(((item == 0) | (item == 1)).all() & ((steps <= 0).all() | (steps >= 0).all()))
+    # A boolean mask may mark the padding, and so be empty.
+    has_tokens = item.dtype == torch.bool or bool(item.any(1).all())
+    return _is_binary(item) and has_tokens and bool((steps <= 0).all() | (steps >= 0).all())
 
 
 def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

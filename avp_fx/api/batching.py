@@ -72,8 +72,17 @@ def _is_one_batch(interface: Interface, loader: Any) -> bool:
     if not all((isinstance(x, Tensor) or _is_array(x)) and x.ndim for x in loader):
         return False
     unlike = len({(x.ndim, x.dtype) for x in loader}) > 1
-    needs_several = len(interface.required) + interface.wants_labels > 1
-    return len(set(map(len, loader))) == 1 and (unlike or needs_several)
+    needs_several = len(interface.required) + interface.wants_labels > 1 and isinstance(loader, tuple)
+    return len(set(map(len, loader))) == 1 and (unlike or (needs_several and not _are_split(*loader[:2])))
+
+
+def _are_split(first: Any, second: Any) -> bool:
+    """Whether they are successive rows of one tensor."""
+    if not isinstance(first, Tensor) or first.layout != torch.strided:
+        return False
+    return first.untyped_storage() is second.untyped_storage() and (
+        second.storage_offset() == first.storage_offset() + len(first) * first.stride(0)
+    )
 
 
 def _items(interface: Interface, batch: Any) -> tuple[dict[Any, Any], bool]:

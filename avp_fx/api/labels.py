@@ -157,8 +157,8 @@ def read_labels(pairs: Sequence[Labelled], task: Task | None, dim: int | None) -
     if task == "regression":
         return regression
     if not all(_is_alike(pair.labels, pair.result.shape) for pair in pairs):
-        axis = _index_axis(pairs, dim)
-        return Reading("classification", axis, True, _is_signed(values, first.shape[axis]))
+        lacked = _index_axis(pairs, dim)
+        return Reading("classification", lacked, True, _is_signed(values, first.shape[lacked]))
     axis = _simplex_axis(pairs, dim)
     is_said = task is not None or first.is_probability
     if not (is_said or _are_classes(pairs, values, axis)):

@@ -1,5 +1,6 @@
 """`predict`: a whole data set in one call."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from avp_fx.core.errors import OptionError
 from avp_fx.core.options import Select
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import split
+from avp_fx.passes.analysis.memory import require_memory
 from avp_fx.results.calibration import softmax_axis
 from avp_fx.results.result import Moments, concatenated
 
@@ -52,10 +54,19 @@ def _joined(results: Sequence[Any], lengths: Sequence[set[Any]]) -> Any:
                 "which cannot be joined by rows. Pass reduce= to put the rows first."
             )
         longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        _require_room(results, math.prod(longest))
         results = [_padded(result, longest) for result in results]
     if isinstance(results[0], Moments):
         return concatenated(results if results[0].shape else [result[None] for result in results])
     return torch.cat([torch.atleast_1d(result) for result in results])
+
+
+def _require_room(results: Sequence[Any], row_size: int) -> None:
+    """Padding writes out each column of a covariance for every entry, and joining copies them."""
+    stacks = (x for result in results for x in pytree.tree_leaves(result) if x.ndim > len(result.shape))
+    size = max((len(x) * x.itemsize for x in stacks), default=0) * row_size * sum(map(len, results))
+    advice = "Pass reduce= to keep only what you need of each batch, such as lambda out: out.entropy()."
+    require_memory(2 * size, torch.device("cpu"), advice=advice)
 
 
 def _padded(result: Any, sizes: Sequence[int]) -> Any:
