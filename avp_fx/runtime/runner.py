@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.passes.analysis.memory import Footprint, require_memory
+from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, sizes_of, split_at_entries
 from avp_fx.passes.pipeline import Compilation
@@ -31,21 +31,53 @@ class Runner:
         # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         self._batch, self._compiles, graph = batch_of(state.module), compiles, state.module.graph
-        self._footprint = Footprint(graph.nodes if self._batch is None else after_entries(graph))
+        self._whole, later = Footprint(graph.nodes), dict.fromkeys(after_entries(graph))
+        self._once, self._each = (
+            Footprint(node for node in graph.nodes if node not in later),
+            Footprint(later),
+        )
         self._executable, self._split = cache(partial(executable, compiles=compiles)), cache(split_at_entries)
 
     def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
         """Refuses, before anything is allocated, sizes that will not fit."""
-        batch, pieces = self._batch, 1
-        peak, largest = self._footprint.at(symbols)
-        if batch is not None:
-            rows = symbols[batch]
-            one, two = (self._footprint.at({**symbols, batch: count})[1] for count in (1, 2))
-            budget = max(one, chunk_bytes(self._device))
-            # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
-            pieces = max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
-            peak = self._footprint.at({**symbols, batch: -(-rows // pieces)})[0]
+        pieces = self._pieces(symbols)
+        peak, run = self._peak(symbols, pieces), self._run(pieces)
         require_memory(peak, self._device, self._options)
+        # The compiler chooses for itself what to save.
+        saved = 0 if self._compiles else self._whole.saved(symbols)
+        if max(peak, saved) <= 4 * SMALL or self._device.type != "cpu":
+            return run
+
+        # Memory may have been taken since. A GPU raises when it is full, but a host kills the process.
+        def checked(*inputs: Tensor) -> Sequence[Tensor]:
+            require_memory(peak, self._device, self._options)
+            if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+                advice = "Gradients take most of that. If you need none, call it under torch.no_grad()."
+                require_memory(saved, self._device, self._options, advice)
+            return run(*inputs)
+
+        return checked
+
+    def _pieces(self, symbols: dict[sympy.Symbol, int]) -> int:
+        if self._batch is None:
+            return 1
+        rows = symbols[self._batch]
+        one, two, largest = (self._each.at({**symbols, self._batch: count})[1] for count in (1, 2, rows))
+        budget = max(one, chunk_bytes(self._device))
+        # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
+        return max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
+
+    def _peak(self, symbols: dict[sympy.Symbol, int], pieces: int) -> int:
+        if self._batch is None or pieces == 1:
+            return self._whole.at(symbols)[0]
+        piece = {**symbols, self._batch: -(-symbols[self._batch] // pieces)}
+        results = self._each.left(symbols)
+        # The last piece runs beside the results of the others, and then all are copied into one.
+        later = max(self._each.at(piece)[0] + results - self._each.left(piece), 2 * results)
+        return max(self._once.at(symbols)[0], self._once.left(symbols) + later)
+
+    def _run(self, pieces: int) -> Run:
+        batch = self._batch
         if batch is None or (pieces == 1 and not self._compiles):
             return self._executable(self._module)
         *parts, marks = self._split(self._module)

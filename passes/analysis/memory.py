@@ -1,8 +1,7 @@
 """The memory that a graph takes, so that a plan that will not fit is refused before anything is allocated."""
 
 import math
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 import sympy
@@ -10,58 +9,96 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core.errors import PlanTooLargeError
+from avp_fx.core.free_memory import free_memory
 from avp_fx.core.options import Options
 from avp_fx.core.private import expression
-from avp_fx.passes.analysis.cost import allocated
-from avp_fx.passes.editing import storage_of
+from avp_fx.core.probes import COLUMNS
+from avp_fx.passes.analysis.cost import allocated, is_product
+from avp_fx.passes.editing import aten, family, storage_of
 
-_SURELY_FITS = 2**30
+SMALL = 2**26
+"""In bytes: not worth asking the system about."""
+
+_Size = tuple[int, sympy.Expr]
 
 
 class Footprint:
-    """The memory that running a graph takes, for any values of its symbolic sizes."""
+    """The memory that running some nodes of a graph takes, for any values of its symbolic sizes."""
 
     def __init__(self, nodes: Iterable[fx.Node]) -> None:
-        last_use = {storage_of(x): node for node in nodes for x in node.all_input_nodes}
         sizes = {node: [_bytes(node, x) for x in allocated(node)] for node in nodes}
-        freed: dict[fx.Node, list[tuple[int, sympy.Expr]]] = {node: [] for node in nodes}
-        for node, user in last_use.items():
-            freed[user] += sizes.get(node, [])
-        self._events = [(sizes[node], freed[node]) for node in nodes if sizes[node] or freed[node]]
+        every = next(iter(sizes)).graph.nodes if sizes else ()
+        reads = [(storage_of(x), user) for user in every for x in user.all_input_nodes]
+        # What is returned, or read by the rest of the graph, stays to the end.
+        stays = {node for node, user in reads if user.op == "output" or user not in sizes}
+        freed: dict[fx.Node, list[_Size]] = {node: [] for node in sizes}
+        for node, user in dict(reads).items():
+            if node not in stays:
+                freed[user] += sizes.get(node, [])
+        self._events = [(sizes[x], _copies(x), freed[x]) for x in sizes if sizes[x] or freed[x]]
+        self._left = [size for node in stays for size in sizes.get(node, [])]
+        saved = {node for node, user in reads if _saves_operands(user)}
+        self._saved = [size for node in saved for size in sizes.get(node, [])]
 
     def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
         """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""
-
-        @cache
-        def evaluated(size: sympy.Expr) -> int:
-            return int(size.xreplace({x: sympy.Integer(symbols.get(x, 1)) for x in size.free_symbols}))
-
-        alive = peak = largest = 0
-        for made, freed in self._events:
-            new = sum(count * evaluated(size) for count, size in made)
-            peak, largest = max(peak, alive + new), max(largest, new)
-            alive += new - sum(count * evaluated(size) for count, size in freed)
+        total, alive, peak, largest = _adder(symbols), 0, 0, 0
+        for made, copies, freed in self._events:
+            new = total(made)
+            peak, largest = max(peak, alive + copies * new), max(largest, new)
+            alive += new - total(freed)
         return peak, largest
 
+    def left(self, symbols: Mapping[sympy.Symbol, int]) -> int:
+        """The bytes of the nodes' results."""
+        return _adder(symbols)(self._left)
 
-def _bytes(node: fx.Node, tensor: Tensor) -> tuple[int, sympy.Expr]:
+    def saved(self, symbols: Mapping[sympy.Symbol, int]) -> int:
+        """Roughly, and from below, the bytes that autograd keeps for a backward pass."""
+        return _adder(symbols)(self._saved)
+
+
+def _adder(symbols: Mapping[sympy.Symbol, int]) -> Callable[[Iterable[_Size]], int]:
+    @cache
+    def evaluated(size: sympy.Expr) -> int:
+        return int(size.xreplace({x: sympy.Integer(symbols.get(x, 1)) for x in size.free_symbols}))
+
+    return lambda sizes: sum(count * evaluated(size) for count, size in sizes)
+
+
+def _copies(node: fx.Node) -> int:
+    """The memory that an operator takes while it runs, over that of its result."""
+    if node.target is COLUMNS:
+        return 16  # four tensors of 64-bit codes, for a result of 16 bits
+    # On a CPU, a convolution computes its result in a layout of its own, and then copies it.
+    results = allocated(node) if "conv" in str(family(node)) and is_product(node) else []
+    return 2 if results and results[0].device.type == "cpu" else 1
+
+
+def _saves_operands(node: fx.Node) -> bool:
+    is_bilinear = family(node) in (aten.mul, aten.div) and all(isinstance(x, fx.Node) for x in node.args)
+    return is_bilinear or is_product(node) or family(node) in (aten.pow, aten.square)
+
+
+def _bytes(node: fx.Node, tensor: Tensor) -> _Size:
     """As a number times a symbolic factor, of which a graph has few."""
     itemsize = (node.meta.get("dtype") or tensor.dtype).itemsize
     fixed = math.prod(size for size in tensor.shape if isinstance(size, int))
     return fixed * itemsize, sympy.Mul(*(expression(n) for n in tensor.shape if not isinstance(n, int)))
 
 
-def require_memory(needed: int, device: torch.device, options: Options) -> None:
-    if needed <= _SURELY_FITS or not (device.type == "cuda" or hasattr(os, "sysconf")):
+def require_memory(
+    needed: int, device: torch.device, options: Options | None = None, advice: str = ""
+) -> None:
+    if needed <= SMALL:
         return
-    if device.type == "cuda":
-        available = torch.cuda.mem_get_info(device)[1]
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > 0.8 * available:
-        advice = "Lower the rank, pass smaller inputs, or use select= to ask for fewer outputs."
+    free, where = free_memory(device)
+    if needed <= free:
+        return
+    if not advice and options is not None:
+        advice = "Pass smaller inputs, lower the rank, or use select= to ask for fewer outputs."
         advice = 'cov="lowrank" never stores a dense covariance.' if options.cov == "full" else advice
-        raise PlanTooLargeError(
-            f"This plan needs about {needed / 2**30:,.1f} GiB, and the {device.type} has "
-            f"{available / 2**30:,.1f} GiB. {advice}"
-        )
+    raise PlanTooLargeError(
+        f"This call needs about {needed / 2**30:,.2f} GiB, and {free / 2**30:,.2f} GiB are free {where}. "
+        f"{advice or 'Pass smaller inputs.'}"
+    )
