@@ -126,7 +126,7 @@ def _narrow(state: Compilation) -> None:
 
 def _fold(state: Compilation) -> None:
     # Folding builds constants such as an identity matrix, whose size no batch changes.
-    require_memory(Footprint(state.module.graph.nodes).at({})[1], state.device, state.options)
+    require_memory(Footprint(state.module.graph.nodes).at({})[0], state.device, state.options)
     state.module = fold_constants(state.module, state.captured.weights() if state.frozen else ())
 
 

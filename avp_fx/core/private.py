@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import operator
 import os
 import threading
@@ -22,7 +23,7 @@ from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import CustomOpDef
@@ -87,6 +88,11 @@ def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
 def resume_guards(values: Sequence[Any]) -> None:
     """Export stops recording assumptions about shapes when it returns; the later passes make some too."""
     fake_mode(values).shape_env.frozen = False
+
+
+def quiet_fakes() -> Any:
+    """A fake operator logs its error before it raises it."""
+    return patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
 
 
 def is_fake(tensor: Tensor) -> bool:

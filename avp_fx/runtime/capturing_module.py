@@ -20,6 +20,7 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.sites import Rates
 from avp_fx.results.result import Moments
 from avp_fx.runtime.noisy_view import modes_for, plain, require_module
+from avp_fx.runtime.rehearsal import affordable
 from avp_fx.runtime.watching import Watch
 
 # Export and tracing keep global state.
@@ -156,8 +157,12 @@ class CapturingModule(Stored, private.Findable):
     def _captured(self, call: Call, varying: list[set[int]]) -> _Entry:
         model = plain(self.source)
         require_module(model)
-        modes = self.modes(call)
-        captured = capture(model, modes, call, varying, self.select, Rates(self.rates))
+
+        def captured_with(modes: Modes, call: Call) -> Captured:
+            return capture(model, modes, call, varying, self.select, Rates(self.rates))
+
+        modes = self.modes(affordable(model, call, getattr(self, "options", None), captured_with))
+        captured = captured_with(modes, call)
         on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)

@@ -11,7 +11,7 @@ from avp_fx.core import private
 from avp_fx.core.correlation import Correlation
 from avp_fx.core.errors import AvpError
 from avp_fx.core.numerics import widened
-from avp_fx.passes.analysis.memory import Footprint
+from avp_fx.passes.analysis.memory import Footprint, require_memory
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.lower.sampling import for_sampling
 from avp_fx.passes.simplify.endings import Ending
@@ -54,6 +54,7 @@ class _Stream:
 class Sampler:
     def __init__(self, captured: Captured, samples: int, stratified: bool, compiles: bool, bar: bool) -> None:
         self._captured, self._samples, self._stratified, self._bar = captured, samples, stratified, bar
+        self._whole = Footprint(captured.module.graph.nodes)
         self._graph = for_sampling(captured.module)
         self._device = captured.examples[-1].device if captured.examples else torch.get_default_device()
         self._footprint = Footprint(self._graph.each.graph.nodes)
@@ -68,6 +69,7 @@ class Sampler:
 
     def for_shapes(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
         symbols = self._captured.symbols(tensors)
+        require_memory(self._whole.at(symbols)[0], self._device)
         masks = [[private.evaluate(private.expression(n), symbols) for n in x] for x in self._graph.masks]
         at_once = max(1, chunk_bytes(self._device) // max(1, self._footprint.at(symbols)[1]))
         return lambda inputs: self._sampled(inputs, masks, -(-self._samples // at_once))

@@ -35,8 +35,12 @@ def fold_constants(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.Graph
         evaluated.update(node.all_input_nodes if node in evaluated else ())
     interpreter = fx.Interpreter(folded)
     interpreter.env = known
+    steps = [node for node in graph.nodes if node in evaluated and node not in given]
+    last_use = {x: node for node in steps for x in node.all_input_nodes if x not in run}
     with torch.no_grad():
-        known.update((x, interpreter.run_node(x)) for x in graph.nodes if x in evaluated and x not in given)
+        for node in steps:
+            known[node] = interpreter.run_node(node)
+            known.update((x, None) for x in node.all_input_nodes if last_use.get(x) is node)
     for node in kept:
         name = f"constant_{node.name}"
         folded.register_buffer(name, known[node], persistent=False)
