@@ -1,9 +1,9 @@
 """A random tensor on its way through the graph."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +66,15 @@ class Jump:
         return rest + torch.minimum(self.masked, rest) * (values * self.gain).clamp_min(-1)
 
 
+class Lean(NamedTuple):
+    """How a tensor's last axis departs from a Gaussian, as its squared length |δ|² feels it."""
+
+    third: Tensor
+    """E δ |δ|²."""
+    fourth: Tensor
+    """Sums to the variance of |δ|² beyond a Gaussian's."""
+
+
 @dataclass(frozen=True)
 class Belief:
     """A mean (cases, *shape), and a covariance in pieces that add. A missing piece is zero."""
@@ -79,6 +88,7 @@ class Belief:
     """By the name of their estimators."""
     jump: Jump | None = None
     """Counted in the pieces above, which do not tell its shape."""
+    lean: Lean | None = None
 
     @cached_property
     def var(self) -> Tensor:
@@ -142,6 +152,11 @@ class Belief:
 
     def _shared_with(self, other: "Belief") -> list[tuple[Part, Part]]:
         return [(part, other.parts[name]) for name, part in self.parts.items() if name in other.parts]
+
+
+def alone(operands: Sequence[Belief], place: int, part: Tensor) -> list[Tensor]:
+    """Arguments for a step's maps: `part` for one operand, and nothing for the others."""
+    return [part if other == place else x.zeros() for other, x in enumerate(operands)]
 
 
 def _total(terms: Iterable[Tensor | None]) -> Tensor | None:

@@ -121,6 +121,10 @@ class NoiseGraph:
         return self.upstream(n for n, node in steps if node.combines_correlated or not node.bilinear)
 
     @cached_property
+    def before_a_quadratic_form(self) -> set[int]:
+        return self.upstream(x for node in self.nodes if node.second_order for x in node.operands)
+
+    @cached_property
     def diagonal_outputs(self) -> set[int]:
         """The outputs that need no columns: their entries, or the inputs of their matrix, are independent."""
         hard = {n for n, node in enumerate(self.nodes) if node.breaks_diagonal or node.reads_correlations}

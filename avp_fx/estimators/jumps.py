@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from avp_fx.core.numerics import TINY
-from avp_fx.estimators.belief import Belief, Jump
+from avp_fx.estimators.belief import Belief, Jump, alone
 from avp_fx.estimators.graph import Node
 from avp_fx.estimators.linearization import Linearization
 
@@ -41,13 +40,10 @@ def _through(own: Belief, node: Node, linear: Linearization, operands: Sequence[
     if last and str(jump.loading.shape[last:]) != str(linear.mean.shape[last:]):
         return None
 
-    def alone(part: Tensor) -> list[Tensor]:
-        return [part if other == place else x.zeros() for other, x in enumerate(operands)]
-
-    loading, masked = linear.push(*alone(jump.loading)), linear.spread(*alone(jump.masked))
+    loading, masked = linear.push(*alone(operands, place, jump.loading)), linear.spread(*alone(operands, place, jump.masked))
     if node.combines_correlated:
         # A later branch may undo the jump, so it keeps only its term's regression coefficient.
-        term = linear.spread(*alone(operands[place].var))
+        term = linear.spread(*alone(operands, place, operands[place].var))
         excess = own.var - linear.spread(*(x.var for x in operands))
         loading = loading * (1 + excess / (2 * term + TINY)).clamp(0, 1)
     return replace(jump, loading=loading, masked=masked, is_whole=jump.is_whole and len(operands) == 1)

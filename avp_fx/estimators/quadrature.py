@@ -36,6 +36,8 @@ class Quadrature(Estimator):
     def obstacle(cls, design: Design) -> str:
         if not design.targets_suffice or design.fixed:
             return "mask cases are in use" if design.fixed else "it needs swept outputs"
+        if design.graph.before_a_quadratic_form:
+            return "a quadratic form's own rule holds its curvature"
         if not _can_saturate(design, design.targets):
             return "no nonlinearity is fitted to a sum of correlated entries"
         return "" if _has_few_outputs(design.graph) else "no one direction dominates so many outputs"

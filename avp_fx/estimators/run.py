@@ -12,6 +12,7 @@ from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.jumps import with_heaviest_jump
+from avp_fx.estimators.leaning import with_lean
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
 
@@ -74,6 +75,7 @@ class Run:
             for estimator in reversed(self.design.estimators):
                 belief = estimator.carry(self, n, carried, belief)
             belief = self._with_own_sources(n, operands, belief)
+            belief = with_lean(belief, self.design.graph, n, self.linear[n], operands)
             self.beliefs[n] = with_heaviest_jump(belief, self.design.graph.nodes[n], self.linear[n], operands)
 
     def _with_own_sources(self, n: int, operands: list[Belief], belief: Belief) -> Belief:

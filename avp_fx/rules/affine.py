@@ -76,7 +76,7 @@ _FILLS = aten.masked_fill.Scalar, aten.masked_fill.Tensor
 rule(*_FILLS, pointwise=True)(lambda x, mask, value: _where(mask, value, x))
 
 
-def weighted_along(weights: Tensor, axis: int, keepdim: bool = False) -> tuple[Map, Map]:
+def weighted_along(weights: Tensor, axis: int | list[int], keepdim: bool = False) -> tuple[Map, Map]:
     return lambda d: (weights * d).sum(axis, keepdim), lambda v: (weights.square() * v).sum(axis, keepdim)
 
 

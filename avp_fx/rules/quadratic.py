@@ -20,7 +20,7 @@ from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import diagonal_of, root
 from avp_fx.estimators.linearization import Linearization
-from avp_fx.rules.affine import broadcast_shape, scaled
+from avp_fx.rules.affine import broadcast_shape, scaled, weighted_along
 from avp_fx.rules.product import on_lifted
 from avp_fx.rules.registry import RULES, aten, decomposition, rule
 from avp_fx.rules.standardising import normalise
@@ -28,6 +28,8 @@ from avp_fx.rules.step import Random, Step, aligned, lifted, with_defaults
 
 # Where noise leaves less of a unit vector's mean than this, its length is no longer a small correction.
 _LEAST_SQUARED_LENGTH = 0.5
+# Of a Gaussian's variance of |δ|², what no estimate of the masks' cumulants may take away.
+_LEAST_SHARE = 0.05
 # A larger floor under a norm shows in the result.
 LARGEST_IDLE_FLOOR = 1e-6
 
@@ -113,15 +115,28 @@ def _inner(first: Random, second: Random, axes: Sequence[int]) -> Step:
     return Step("nonlinear", reads, linearize, bilinear=True, second_order=True)
 
 
+def _squared_noise(x: Random, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """The regression of |δ|² on the mean · δ, which skewed masks cause, and the variance that it leaves."""
+
+    def total(t: Tensor) -> Tensor:
+        return t.sum(axes, keepdim=True)
+
+    var, lean = _second_order_variance(x, x, axes, x.var), x.known.lean
+    if lean is None or axes != [-1] or x.first_order:
+        return torch.zeros_like(var), var
+    var = torch.maximum(var + total(lean.fourth), var * _LEAST_SHARE)
+    along = root(x.mapped_var(lambda d: total(x.mean * d), lambda v: total(x.mean.square() * v)))
+    most = root(var * (1 - _LEAST_SHARE))
+    explained = (total(lean.third * x.mean) / along).clamp(-most, most)
+    return explained / along, var - explained.square()
+
+
 @rule(squared_length)
 def _squared_length(x: Random, axes: Sequence[int]) -> Step:
-    def total(t: Tensor) -> Tensor:
-        return t.sum(list(axes), keepdim=True)
-
     def linearize() -> Linearization:
-        slope, fresh = 2 * x.mean, _second_order_variance(x, x, list(axes), x.var)
-        mean = total(x.mean.square() + x.var)
-        return Linearization(mean, lambda d: total(slope * d), lambda v: total(slope.square() * v), fresh)
+        regression, fresh = _squared_noise(x, list(axes))
+        mean = (x.mean.square() + x.var).sum(list(axes), keepdim=True)
+        return Linearization(mean, *weighted_along((2 + regression) * x.mean, list(axes), True), fresh)
 
     return Step("nonlinear", [aligned(x, axes)], linearize, second_order=True)
 
@@ -139,7 +154,7 @@ def _taxicab_length(x: Random, axes: Sequence[int]) -> Step:
         bend = gaussian.density(gaussian.standardised(x.mean, std)) / std
         together = _second_order_variance(x, x, list(axes), x.var, bend) - total(2 * (bend * x.var).square())
         fresh = total(fresh) + together.clamp_min(0)
-        return Linearization(total(mean), lambda d: total(slope * d), lambda v: total(slope.square() * v), fresh)
+        return Linearization(total(mean), *weighted_along(slope, list(axes), True), fresh)
 
     return Step("nonlinear", [aligned(x, axes)], linearize, second_order=True)
 
@@ -162,13 +177,11 @@ def _cosines(a: Random, b: Random) -> Step:
 def _radial_factor(unit: Random, axes: Sequence[int]) -> Step:
     """R² + |δ|² = 1, for the part R along the mean. So δR / R = −δ(|δ|²) / 2R²."""
 
-    def nothing(t: Tensor) -> Tensor:
-        return t.sum(list(axes), keepdim=True) * 0
-
     def linearize() -> Linearization:
         length = unit.mean.square().sum(list(axes), keepdim=True).clamp_min(_LEAST_SQUARED_LENGTH)
-        fresh = _second_order_variance(unit, unit, list(axes), unit.var) / (2 * length).square()
-        return Linearization(torch.ones_like(length), nothing, nothing, fresh)
+        regression, fresh = _squared_noise(unit, list(axes))
+        maps = weighted_along(unit.mean * (regression / length / -2), list(axes), True)
+        return Linearization(torch.ones_like(length), *maps, fresh / (2 * length).square())
 
     return Step("nonlinear", [aligned(unit, axes)], linearize, second_order=True)
 
