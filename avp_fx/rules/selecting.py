@@ -6,6 +6,7 @@ The maximum of two Gaussians has closed-form moments (Clark 1961). Wider maxima 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -171,8 +172,41 @@ def unpool_to_winner(value: Tensor, x: Tensor, kernel: Sequence[int], size: Any,
         later = step(_tournament(entrants[half:]) - _tournament(entrants[:half]))
         return awarded(prize * (1 - later), entrants[:half]) + awarded(prize * later, entrants[half:])
 
-    space, entrants = len(kernel), _entrants(x, len(kernel), kernel)
-    shares = awarded(value, [entrants[0].relu() if rectified else entrants[0], *entrants[1:]])
+    first, *others = _entrants(x, len(kernel), kernel)
+    return _in_windows(awarded(value, [first.relu() if rectified else first, *others]), kernel, size)
+
+
+def unpool_to_survivor(
+    value: Tensor, dropped: Tensor, x: Tensor, kernel: Sequence[int], size: Any, rectified: bool, shared: bool
+) -> Tensor:
+    """The same where the pool saw `dropped`, which is `x` after dropout, with one mask a window if `shared`.
+
+    A kept entry wins if all that are larger are dropped. Of several zeros, the first wins.
+    """
+    entrants, positive = (_entrants(t, len(kernel), kernel) for t in (x, step(dropped)))
+    negative = [] if rectified else _entrants(step(-dropped), len(kernel), kernel)
+    pairs = list(combinations(range(len(entrants)), 2))
+    beats = {(j, i): step(entrants[j] - entrants[i]) for i, j in pairs}
+    beats |= {(i, j): 1 - beats[j, i] for i, j in pairs}
+
+    def chance(i: int) -> Any:
+        rivals = [j for j in range(len(entrants)) if j != i]
+        if shared:
+            return math.prod((beats[i, j] for j in rivals), start=positive[i] + (negative[i] if negative else 0))
+        above = math.prod((1 - positive[j] * beats[j, i] for j in rivals), start=positive[i])
+        if rectified:
+            return above
+        below = math.prod((negative[j] * beats[i, j] for j in rivals), start=negative[i])
+        zero = 1 - positive[i] - negative[i]
+        return above + below + math.prod((negative[j] if j < i else 1 - positive[j] for j in rivals), start=zero)
+
+    later = [chance(i) for i in range(1, len(entrants))]
+    return _in_windows([value * share for share in (1 - sum(later), *later)], kernel, size)
+
+
+def _in_windows(shares: list[Tensor], kernel: Sequence[int], size: Any) -> Tensor:
+    """The inverse of `_entrants`."""
+    space, value = len(kernel), shares[0]
     cells = torch.stack(shares, -1).unflatten(-1, kernel)
     cells = cells.movedim(list(range(-space, 0)), list(range(1 - 2 * space, 0, 2)))
     filled = [n * k for n, k in zip(value.shape[-space:], kernel, strict=True)]

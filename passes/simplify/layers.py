@@ -76,13 +76,25 @@ def unpool_by_chance(node: fx.Node) -> None:
     if not is_random(found) or found.target != selecting.WINNERS or not found.args[3]:
         return
     x, _, kernel, _ = found.args
-    rectified = x.target == aten.relu.default
+    x, rectified = _before_relu(x)
+    dropped, window = x if x.target == DROP else None, set(range(-len(kernel), 0))
+    if dropped is not None:
+        x, also_rectified = _before_relu(dropped.args[0])
+        rectified = rectified or also_rectified
 
-    def unpooled(values: Tensor, x: Tensor, size: Sequence[int]) -> Tensor:
-        x = x[..., None] if added else x
-        return selecting.unpool_to_winner(values, x, [*kernel, *[1] * added], size, rectified)
+    def unpooled(values: Tensor, x: Tensor, masked: Tensor | None, size: Sequence[int]) -> Tensor:
+        x, sizes = x[..., None] if added else x, [*kernel, *[1] * added]
+        if dropped is None or masked is None:
+            return selecting.unpool_to_winner(values, x, sizes, size, rectified)
+        masked, shared = masked[..., None] if added else masked, window <= set(dropped.args[2])
+        return selecting.unpool_to_survivor(values, masked, x, sizes, size, rectified, shared)
 
-    replace(node, emit(node, unpooled, values, x.args[0] if rectified else x, size))
+    replace(node, emit(node, unpooled, values, x, dropped, size))
+
+
+def _before_relu(node: Any) -> tuple[Any, bool]:
+    is_relu = node.target == aten.relu.default
+    return node.args[0] if is_relu else node, is_relu
 
 
 def pool_before_relu(node: fx.Node) -> None:
