@@ -3,7 +3,7 @@
 With c = E a / E b, the ratio is a / b = c + (a − c b) / b. That numerator vanishes where a follows b, and its
 variance grows with b, as it is a sum of the same terms. So with q = Var b / (E b)²,
 
-    E a / b = c − Cov(a − c b, b) / (E b)² / (1 + q),    Var a / b ≈ Var(a − c b) / (E b)².
+    E a / b = c − Cov(a − c b, b) / (E b)² / (1 + q),    Var a / b ≈ (1 + q) Var(a − c b) / (E b)².
 """
 
 import torch
@@ -34,7 +34,8 @@ def _ratio(part: Random, total: Random) -> Step:
         plain, spread = a.mean * inverse, b.var * inverse.square()
         shared = 0 if covariance is None else covariance * inverse.square()
         mean = plain + (plain * spread - shared) / (1 + spread)
-        slopes = two_slopes(a, b, (inverse, -mean * inverse), covariance)
+        slope = inverse * (1 + spread).sqrt()
+        slopes = two_slopes(a, b, (slope, -mean * slope), covariance)
         return on_lifted(Linearization(mean, *slopes, torch.zeros_like(mean)), [part, total], ndim)
 
     return Step("nonlinear", [aligned(part), aligned(total)], linearize, second_order=True)
