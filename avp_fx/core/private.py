@@ -19,9 +19,11 @@ from torch import Tensor, fx, nn
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -34,8 +36,13 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
-_FOLDERS = [f"{x}{os.sep}" for x in (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes")]
-LIBRARIES = (*_FOLDERS, contextlib.__file__, "<eval_with_key>", "<string>")
+FOLDERS = tuple(f"{x}{os.sep}" for x in (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.parent / "passes"))
+LIBRARIES = (*FOLDERS, contextlib.__file__, "<eval_with_key>", "<string>")
+_LAYERS = tuple(f"{Path(FOLDERS[0], x)}{os.sep}" for x in ("nn/modules", "nn/utils", "ao", "distributions"))
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
+TABLES, HOOKS = ("_parameters", "_buffers", "_modules"), ("_forward_pre_hooks", "_forward_hooks")
+GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 Operator = OpOverload | OpOverloadPacket | CustomOpDef
 BatchNorm = nn.modules.batchnorm._BatchNorm
 schema = operator.attrgetter("_schema")
@@ -70,6 +77,13 @@ def fake_mode(values: Any) -> Any:
 def uncached_fake_mode(like: Tensor) -> Iterator[None]:
     """For a caller with a cache of its own: filling this one builds each symbolic result twice."""
     with fake_mode(like) as mode, patch.object(mode, "cache_enabled", False):
+        yield
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Operators run on real tensors here, even in the midst of an export."""
+    with outside_tracing(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -151,6 +165,15 @@ def hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def defines_layers(file: str) -> bool:
+    return file.startswith(_LAYERS) and file != nn.modules.module.__file__
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often it was written to. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def shallow_clone(module: nn.Module) -> nn.Module:
     """A module with its own attributes and tables, and the same tensors and children.
 
@@ -209,6 +232,19 @@ def allow_rnn_in_this_trace() -> None:
     allowed = contextlib.ExitStack()
     allowed.enter_context(torch._dynamo.config.patch(allow_rnn=True))
     InstructionTranslator.current_tx().output.add_cleanup_hook(allowed.close)
+
+
+def guard_this_trace(holds: Callable[[], bool], meaning: str) -> None:
+    """Dynamo runs the graph that it is tracing only while `holds`, and traces again after."""
+
+    def add(builder: Any, _: Any) -> None:
+        root = builder.guard_manager.root
+        try:
+            root.add_lambda_guard(lambda _: holds(), [meaning], None)
+        except TypeError:  # older releases take no stack
+            root.add_lambda_guard(lambda _: holds(), [meaning])
+
+    install_guard(GlobalStateSource().make_guard(add))
 
 
 def without_load_hooks(state: dict[str, Any], *hooks: Any) -> dict[str, Any]:

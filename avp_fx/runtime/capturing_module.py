@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from avp_fx.core import private, structure
 from avp_fx.core.errors import CaptureError, OptionError
+from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.core.options import Select, require_fraction
 from avp_fx.core.storage import Stored
 from avp_fx.passes.capture.export import Call, Captured, capture
@@ -31,12 +32,12 @@ Run = Callable[[Sequence[Tensor]], Any]
 @dataclass
 class _Entry:
     program: Any
-    watch: Watch | None
+    watch: Watch
     shapes: list[torch.Size]
     portable: Any = None
 
     def is_stale(self) -> bool:
-        return self.watch is not None and self.watch.changed()
+        return self.watch.changed()
 
 
 @dataclass(slots=True)
@@ -105,8 +106,6 @@ class CapturingModule(Stored, private.Findable):
 
     def _compiled_from_outside(self, args: Any, kwargs: Any) -> Any:
         entry = self.cache.traced[_traced_entry(id(self), *structure.as_constants((args, kwargs)))]
-        if entry.watch is not None:
-            entry.watch.guard()
         inputs = structure.leaves((args, dict(sorted(kwargs.items()))))
         tensors = [part for x in inputs for part in ((x.mean, x.var) if isinstance(x, Moments) else (x,))]
         with torch.autocast(tensors[0].device.type, enabled=False):
@@ -163,7 +162,8 @@ class CapturingModule(Stored, private.Findable):
         dense = all(x.layout == torch.strided for x in captured.examples)
         compiles = dense and (on_gpu if self.compiles is None else self.compiles)
         program = self.build(captured, call, modes, compiles)
-        watch = Watch(self.model, captured.constants) if self.snapshot is None else None
+        frozen = self.snapshot is not None
+        watch = Watch(captured.rehearsal, captured.observation, self.select, captured.constants, frozen)
         return _Entry(program, watch, [x.shape for x in call.tensors])
 
     @property
@@ -171,7 +171,8 @@ class CapturingModule(Stored, private.Findable):
         return self.model if self.snapshot is None else self.snapshot
 
     def modes(self, call: Call) -> Modes:
-        return modes_for(self.source, *call.arguments(call.tensors, lambda mean, _: mean))
+        args, kwargs = call.arguments(call.tensors, lambda mean, _: mean)
+        return modes_for(self.source, args, parted(select_keywords(self.select), kwargs)[0])
 
     def varying(self, call: Call, seen: Sequence[Sequence[torch.Size]]) -> list[set[int]]:
         """The batch and the sequence length. Fixed sizes plan better, so others vary only once `seen` to."""
@@ -198,7 +199,10 @@ def _traced_entry(identity: int, *arguments: Any) -> int:
         net.cache.traced.append(entry)
         return len(net.cache.traced) - 1
 
-    return _untraced(find)
+    place = _untraced(find)
+    watch = net.cache.traced[place].watch
+    private.guard_this_trace(lambda: watch.is_still() or not _untraced(watch.changed), "the capture applies")
+    return place
 
 
 def _untraced(function: Callable[[], Any]) -> Any:

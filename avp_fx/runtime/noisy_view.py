@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from avp_fx.core import private
-from avp_fx.core.cloning import cloned, unwrapped
+from avp_fx.core.cloning import Clone, cloned, unwrapped
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.private import pytree
 from avp_fx.core.storage import Stored
 from avp_fx.core.structure import as_constants, from_constants
+from avp_fx.passes.capture.eager import on_copies
 from avp_fx.passes.capture.modes import ForcedDropout, Modes, find_modes
+from avp_fx.passes.capture.observing import Rehearsal
 from avp_fx.runtime.watching import Watch
 
 
@@ -30,7 +32,7 @@ class Stochastic(Stored, private.Findable):
             return self._traced(args, kwargs)
         modes = self._modes(args, kwargs)
         with ForcedDropout() if modes.forced else nullcontext():
-            return cloned(self.model, modes.training)[0](*args, **kwargs)
+            return Clone(self.model, modes.training)(*args, **kwargs)
 
     def _traced(self, args: Any, kwargs: Any) -> Any:
         # Dynamo only simulates these writes, and guards on the model itself, so the graph is never stale.
@@ -51,7 +53,10 @@ class Stochastic(Stored, private.Findable):
         leaves, spec = pytree.tree_flatten((args, kwargs))
         key = spec, tuple(leaf if isinstance(leaf, bool | str | None) else type(leaf) for leaf in leaves)
         if key not in self._found or self._found[key][0].changed():
-            self._found[key] = Watch(self.model), modes_for(self, args, kwargs)
+            modes = modes_for(self, args, kwargs)
+            inputs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
+            rehearsal = Rehearsal(plain(self), modes.training, on_copies(*inputs))
+            self._found[key] = Watch(rehearsal, rehearsal.observed()), modes
         return self._found[key][1]
 
     def train(self, mode: bool = True) -> "Stochastic":
@@ -77,12 +82,8 @@ def _flags(identity: int, *call: Any) -> tuple[bool, ...]:
 
 
 def modes_for(model: nn.Module, args: Any, kwargs: Any) -> Modes:
-    def call(clone: nn.Module) -> Any:
-        # The model may write to its inputs.
-        fresh_args, fresh_kwargs = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-        return clone(*fresh_args, **fresh_kwargs)
-
-    return find_modes(plain(model), call, model.overrides if isinstance(model, Stochastic) else {})
+    overrides = model.overrides if isinstance(model, Stochastic) else {}
+    return find_modes(plain(model), on_copies(args, kwargs), overrides)
 
 
 def plain(model: nn.Module) -> nn.Module:

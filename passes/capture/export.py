@@ -4,6 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -14,13 +15,18 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
-from avp_fx.core.cloning import cloned
+from avp_fx.core.cloning import Clone
 from avp_fx.core.errors import AvpError, CaptureError
+from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.core.numerics import root
 from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
+from avp_fx.passes.capture.control_flow import expose_branches
+from avp_fx.passes.capture.eager import generators_kept
+from avp_fx.passes.capture.generators import SeededDraws, seeded_states
 from avp_fx.passes.capture.modes import ForcedDropout, Modes
+from avp_fx.passes.capture.observing import Observation, Rehearsal
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
 from avp_fx.rules.noise import gaussian
 from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
@@ -47,9 +53,12 @@ class Captured(NamedTuple):
     """Takes the tensors in `slots`, then the call's, and returns the tensors of the output."""
     slots: Sequence[Slot]
     constants: Collection[Tensor]
+    """Those of the weights that are no parameter or buffer of the model."""
     output: Template
     sample: Callable[[Sequence[Tensor]], list[Tensor]]
     """From a call's tensors to the output's, by one noisy run of the user's own code, without `rates`."""
+    rehearsal: Rehearsal
+    observation: Observation
 
     @property
     def examples(self) -> list[Tensor]:
@@ -87,26 +96,46 @@ class _Flat(nn.Module):
         self.model, self.run = model, run
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        return self.run(self.model, tensors)
+        return self.run(tensors)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        """Global hooks are meant for the user's modules."""
+        return self.forward(*tensors)
 
 
 def capture(
     model: nn.Module, modes: Modes, call: Call, varying: list[set[int]], select: Select, rates: Rates
 ) -> Captured:
     """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
-    clone, originals = cloned(model, modes.training)
-    templates: list[Template] = []
+    keywords, templates = select_keywords(select), []
+    examples = tuple(_example(tensor) for tensor in call.tensors)
+    call = call._replace(tensors=examples)
 
-    def run(module: nn.Module, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def run(clone: Clone, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(tensors, _perturbed)
-        with _Exportable(), ForcedDropout() if modes.forced else nullcontext():
-            output = module(*args, **kwargs)
-        results, template = split(output if select is None else select(output), "output")
-        templates.append(template)
+        kwargs, selects = parted(keywords, kwargs)
+        with ForcedDropout() if modes.forced else nullcontext():
+            output = clone(*args, **kwargs)
+        results, template = split(output if select is None else clone.rebound(select)(output, **selects), "output")
+        templates[:] = [template]
         return results
 
-    flat = _Flat(clone, run)
-    examples = tuple(_example(tensor) for tensor in call.tensors)
+    rehearsal = Rehearsal(model, modes.training, lambda clone: run(clone, [x.clone() for x in examples]))
+    observation = rehearsal.observed()
+    seeded = seeded_states(rehearsal, observation)
+    draws = partial(SeededDraws, seeded) if observation.draws else nullcontext
+    observation.output = None
+    clone = Clone(model, modes.training)
+
+    def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
+        with _Exportable(), draws():
+            return run(clone, tensors)
+
+    def sample(tensors: Sequence[Tensor]) -> list[Tensor]:
+        with draws():
+            return run(rehearsal.clone(), [x.clone() for x in tensors])
+
+    flat = _Flat(clone.root, traced)
     shapes = [
         {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
         for x, axes in zip(examples, varying, strict=True)
@@ -114,7 +143,8 @@ def capture(
     dynamic = (tuple(shapes),) if shapes else None
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
-            program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
+            with generators_kept():
+                program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
             expose_dropout(program.graph_module, rates)
             program = program.run_decompositions({})
     except AvpError:
@@ -128,26 +158,25 @@ def capture(
     output.args = ([node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],)
     private.resume_guards([node.meta["val"] for node in module.graph.find_nodes(op="placeholder")])
     editing.tidy(module.graph)
-    expose_draws(module, rates)
+    expose_branches(module)
 
     constants = {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
-    slots: list[Slot] = []
-    for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT:
-            continue
-        if not node.users:
-            module.graph.erase_node(node)
-        elif spec.kind == InputKind.CONSTANT_TENSOR:
-            slots.append((constants, str(spec.target)))
-        else:
+    slots: dict[fx.Node, Slot] = {}
+    inputs = list(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    for node, spec in inputs:
+        if spec.kind == InputKind.CONSTANT_TENSOR:
+            slots[node] = constants, str(spec.target)
+        elif spec.kind != InputKind.USER_INPUT and node.users:
             path, _, name = str(spec.target).rpartition(".")
-            owner = originals[flat.get_submodule(path)]
-            slots.append((private.tables(owner)[spec.kind == InputKind.BUFFER], name))
-
-    def sample(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return run(cloned(model, modes.training)[0], tensors)
-
-    return Captured(module, slots, list(constants.values()), templates[-1], sample)
+            owner = clone.originals[flat.get_submodule(path)]
+            slots[node] = private.tables(owner)[spec.kind == InputKind.BUFFER], name
+    expose_draws(module, rates, {node: table[name] for node, (table, name) in slots.items()})
+    for node, spec in inputs:
+        if spec.kind != InputKind.USER_INPUT and not node.users:
+            slots.pop(node, None)
+            module.graph.erase_node(node)
+    used = [table[name] for table, name in slots.values() if table is constants]
+    return Captured(module, list(slots.values()), used, templates[0], sample, rehearsal, observation)
 
 
 def _example(tensor: Tensor) -> Tensor:

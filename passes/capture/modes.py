@@ -5,11 +5,8 @@ runs with dropout replaced by its mean, and a class stays on only if that change
 """
 
 import inspect
-import random
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,22 +15,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from avp_fx.core import private
-from avp_fx.core.cloning import cloned
+from avp_fx.core import bytecode, private
+from avp_fx.core.cloning import Clone
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
+from avp_fx.passes.capture.eager import EagerRun, foreign_state, generators_kept, is_draw, is_same
 
 _NOISY: tuple[type, ...] = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _NOISY += (nn.FeatureAlphaDropout, nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
 # In eval mode these take a fused path that skips their dropout.
 _FUSED = (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _FUNCTIONAL = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+_SLOPES = (F.rrelu, torch.rrelu, torch.rrelu_)
 _READS = (Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.item)
 _NAMES = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # For each function: the position and name of the argument that switches its dropout on.
 _SWITCHES: dict[Any, tuple[int, str]] = {
     **dict.fromkeys(_FUNCTIONAL, (2, "training")),
     **{getattr(torch, name + suffix): (2, "train") for name in _NAMES for suffix in ("", "_")},
+    **{getattr(torch.ops.aten, name): (2, "train") for name in _NAMES},
+    **{getattr(torch.ops.aten, name).default: (2, "train") for name in _NAMES},
+    **dict.fromkeys(_SLOPES, (3, "training")),
+    torch.native_dropout: (2, "train"),
     F.multi_head_attention_forward: (13, "training"),
     F.scaled_dot_product_attention: (4, "dropout_p"),
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), (5, "dropout")),
@@ -57,10 +60,19 @@ def _switched(switch: tuple[int, str], value: Any, args: Any, kwargs: Any) -> tu
     return kwargs.get(name), args, {**kwargs, name: value}
 
 
+def is_switched_on(function: Any, args: Any, kwargs: Any) -> bool:
+    if function not in _SWITCHES:
+        return False
+    switch = _switched(_SWITCHES[function], None, args, kwargs)[0]
+    return function in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d) if switch is None else bool(switch)
+
+
 def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether this call is one of dropout that has a rate, and does nothing."""
     if function is F.multi_head_attention_forward:
         return not _switched(_SWITCHES[function], True, args, kwargs)[0] and args[10] != 0
+    if function in _SLOPES:
+        return not is_switched_on(function, args, kwargs)
     rate = (*args[1:], kwargs.get("p", 0.5))[0]
     is_off = function in _FUNCTIONAL and _switched(_SWITCHES[function], True, args, kwargs)[0] is False
     return is_off and rate != 0
@@ -69,13 +81,13 @@ def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
 class ForcedDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FUNCTIONAL:
+        if func in _FUNCTIONAL or func in _SLOPES:
             _, args, kwargs = _switched(_SWITCHES[func], True, args, kwargs)
         return func(*args, **kwargs)
 
 
 @dataclass
-class _Trial(TorchFunctionMode):
+class _Trial(EagerRun):
     """One run with each dropout replaced by the identity, and what it showed."""
 
     clones: Mapping[nn.Module, nn.Module]
@@ -90,18 +102,17 @@ class _Trial(TorchFunctionMode):
     foreign_draws: bool = False
     output: Any = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def seen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (switch := _SWITCHES.get(func)) is not None:
             was_on, args, kwargs = _switched(switch, 0.0 if "dropout" in switch[1] else False, args, kwargs)
             callers = list(_calling_modules())
             owner = type(next((module for module in callers if not isinstance(module, _NOISY)), None))
             if was_on:
                 self.on[owner] += 1
-            elif func in _FUNCTIONAL:
+            elif func in _FUNCTIONAL or func in _SLOPES:
                 self.off[owner] += 1
                 self.strays += bool(callers) and callers[0] not in self.clones
-        elif getattr(func, "__name__", "").rstrip("_").removesuffix("_like") in _DRAWS:
+        elif is_draw(func):
             self.draws += 1
             drawn = func(*args, **kwargs)
             self.coins += [drawn] if isinstance(drawn, Tensor) and drawn.numel() == 1 else []
@@ -120,11 +131,6 @@ class _Trial(TorchFunctionMode):
         return self.on.total() + self.draws
 
 
-_DRAWS = {"bernoulli", "rand", "randn", "normal", "uniform", "randint", "randperm", "multinomial", "poisson"}
-_DRAWS |= {"exponential", "log_normal", "cauchy", "geometric", "random", "binomial", "gumbel_softmax"}
-_DRAWS |= {"native_dropout", "_standard_gamma", "_sample_dirichlet"}
-
-
 def _calling_modules() -> Iterator[nn.Module]:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _tried.__code__:
@@ -133,51 +139,16 @@ def _calling_modules() -> Iterator[nn.Module]:
         frame = frame.f_back
 
 
-def _foreign_state() -> Any:
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and [str(part) for part in numpy.random.get_state()]
-
-
-@contextmanager
-def _generators_kept(devices: list[torch.device]) -> Iterator[None]:
-    """Each trial draws the same numbers, and the user's streams go on as if there had been none."""
-    numpy = sys.modules.get("numpy")
-    states = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy:
-            numpy.random.set_state(states[1])
-
-
-def _tried(model: nn.Module, training: set[type], call: Callable[[nn.Module], Any]) -> _Trial:
-    clone, originals = cloned(model, training)
-    tables = (private.tables(module)[1] for module in originals)
-    buffers = [(table, name, buffer) for table in tables for name, buffer in table.items()]
-    for table, name, buffer in buffers:
-        table[name] = None if buffer is None else buffer.clone()
-    trial, before = _Trial(originals), _foreign_state()
-    with torch.no_grad(), trial:
-        trial.output = call(clone)
-    trial.foreign_draws = _foreign_state() != before
-    if any(buffer is not None and not _same(table[name], buffer) for table, name, buffer in buffers):
+def _tried(model: nn.Module, training: set[type], call: Callable[[Clone], Any]) -> _Trial:
+    clone = Clone(model, training).with_own_state()
+    tables = {id(private.tables(module)[1]) for module in clone.originals}
+    buffers = [(table, name, buffer) for table, name, buffer in clone.copies if id(table) in tables]
+    trial, before = _Trial(clone.originals), foreign_state()
+    trial.output = trial.run(lambda: call(clone))
+    trial.foreign_draws = foreign_state() != before
+    if not all(is_same(table[name], buffer) for table, name, buffer in buffers):
         trial.side_effect = "it updates a buffer"
     return trial
-
-
-def _same(first: Any, second: Any) -> bool:
-    """Up to the rounding of a different kernel."""
-    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
-        return isinstance(first, Tensor) == isinstance(second, Tensor)
-    if first.shape != second.shape or first.layout != torch.strided or not first.numel():
-        return first.shape == second.shape
-    if not first.is_floating_point():
-        return torch.equal(first, second)
-    tolerance = torch.finfo(first.dtype).eps ** 0.5
-    allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(first, second, 0, allowed, equal_nan=True)
 
 
 def _objection(trial: _Trial, base: _Trial) -> str:
@@ -189,22 +160,24 @@ def _objection(trial: _Trial, base: _Trial) -> str:
     if spec != base_spec:
         return "it returns other outputs"
     # Noise drawn by hand cannot be replaced by its mean, so it does change the output.
-    return "" if trial.draws > base.draws or all(map(_same, leaves, base_leaves)) else "it changes the output"
+    is_alike = trial.draws > base.draws or all(map(is_same, leaves, base_leaves))
+    return "" if is_alike else "it changes the output"
 
 
-def find_modes(model: nn.Module, call: Callable[[nn.Module], Any], overrides: Mapping[type, bool]) -> Modes:
+def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mapping[type, bool]) -> Modes:
     """`call` runs a clone of `model` on fresh copies of the user's inputs."""
-    devices = list({t.device for t in (*model.parameters(), *model.buffers()) if t.device.type == "cuda"})
 
     def attempt(training: set[type]) -> _Trial:
-        with _generators_kept(devices):
+        with generators_kept():
             return _tried(model, training, call)
 
-    classes = list(dict.fromkeys(type(module) for module in cloned(model)[1]))
+    modules = list(Clone(model).originals.values())
+    classes = list(dict.fromkeys(map(type, modules)))
     training = {cls for cls in classes if overrides.get(cls, issubclass(cls, _NOISY + _FUSED))}
-    candidates = [cls for cls in classes if cls not in {*training, *overrides} and _may_hide_noise(cls)]
+    undecided = [cls for cls in classes if cls not in {*training, *overrides}]
     base = first = attempt(training)
-    _require_repeatable(model, training, call, base, devices)
+    _require_repeatable(model, training, call, base)
+    candidates = _candidates(modules, undecided, lambda on: attempt(training | set(on)).noise > first.noise)
     forced, rejected = False, {}
     accepted: list[Any] = []
     for group in _groups(candidates, accepted):
@@ -237,9 +210,29 @@ def _groups(candidates: list[type], accepted: list[type]) -> Iterator[list[type]
         yield from ([cls] for cls in candidates)
 
 
-def _may_hide_noise(cls: type) -> bool:
-    own = [base for base in cls.__mro__ if base is not object and not base.__module__.startswith("torch.")]
-    return bool(own) and not issubclass(cls, private.BatchNorm)
+def _candidates(modules: list[nn.Module], classes: list[type], adds_noise: Callable[..., bool]) -> list[type]:
+    """The classes whose flag may switch noise on."""
+    own = [cls for cls in classes if _is_users_class(cls) and not issubclass(cls, private.BatchNorm)]
+    patched = {type(module) for module in modules if _is_patched(module)}
+    # A hook or the user's forward may read the flag of one of PyTorch's own modules.
+    others = [cls for cls in classes if cls in patched or not issubclass(cls, private.BatchNorm)]
+    others = [cls for cls in others if cls not in own]
+    if not others or not (own or patched):
+        return own
+    try:
+        return own + others if adds_noise(others) else own
+    except Exception:
+        return own + others
+
+
+def _is_users_class(cls: type) -> bool:
+    return any(base is not object and not base.__module__.startswith("torch.") for base in cls.__mro__)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    code = getattr(module.forward, "__code__", None)
+    is_replaced = "forward" in vars(module) or code is None or bytecode.is_users(code.co_filename)
+    return is_replaced or any(private.hooks(module)) or any(private.GLOBAL_HOOKS)
 
 
 def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial) -> bool:
@@ -253,7 +246,8 @@ def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial
             f"Say which mode you mean: avp_fx.stochastic(model, modes={{{cls.__name__}: True}}), "
             "or False to leave that noise out."
         )
-    return switched_on > 0
+    # A hook's dropout may follow the flag of another module than its own.
+    return switched_on > 0 or trial.off.total() < base.off.total()
 
 
 def _definition(cls: type) -> str:
@@ -261,15 +255,13 @@ def _definition(cls: type) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else cls.__module__
 
 
-def _require_repeatable(model: nn.Module, training: set[type], call: Any, base: _Trial, devices: Any) -> None:
+def _require_repeatable(model: nn.Module, training: set[type], call: Any, base: _Trial) -> None:
     """A number from Python's or NumPy's generator would be captured as a constant."""
     if not base.foreign_draws:
         return
-    with _generators_kept(devices):
+    with generators_kept():
         for _ in range(8):
-            with torch.random.fork_rng(devices):
-                again = _tried(model, training, call)
-            if _objection(again, base):
+            if _objection(_tried(model, training, call), base):
                 raise CaptureError(
                     f"{type(model).__name__} ({_definition(type(model))}) draws noise from Python's or "
                     "NumPy's generator, which capture cannot see. Draw it with torch.rand or torch.randn."

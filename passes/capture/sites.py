@@ -61,7 +61,7 @@ def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
         module.recompile()
 
 
-def expose_draws(module: fx.GraphModule, rates: Rates) -> None:
+def expose_draws(module: fx.GraphModule, rates: Rates, weights: Mapping[fx.Node, Tensor]) -> None:
     graph = module.graph
     for node in list(graph.nodes):
         if str(node.target).startswith(("aten._assert", "aten.sym_constrain")):

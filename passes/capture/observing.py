@@ -1,0 +1,123 @@
+"""Runs the user's code eagerly, and notes what a capture of it depends on: its code, tensors and generators."""
+
+import inspect
+import sys
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.core import bytecode
+from avp_fx.core.cloning import Clone
+from avp_fx.core.private import pytree
+from avp_fx.core.rebinding import original_globals
+from avp_fx.core.structure import PLAIN
+from avp_fx.passes.capture.eager import SEED, EagerRun, default_generators, generators_kept, is_draw, name_of
+from avp_fx.passes.capture.modes import is_switched_on
+
+_VALUE_READS = {"tolist", "numpy", "__array", "__dlpack", "equal", "allclose"}
+# Any other operator may take a tensor of one entry where it wants a number, and export then keeps that number.
+_ARITHMETIC = {"add", "sub", "mul", "div", "__rsub", "__rdiv", "__get", "detach", "to", "clone", "copy"}
+
+
+class Draw(NamedTuple):
+    state: bytes
+    """Of its generator, just before."""
+    is_dropout: bool
+    line: str
+
+
+class Observation(EagerRun):
+    def __init__(self, clone: Clone, function: Callable[[Clone], Any]) -> None:
+        self.code: dict[CodeType, dict[str, Any]] = {}
+        """The code that ran, and its globals."""
+        self.tensors: dict[int, Tensor] = {}
+        """By id, those that it read and did not make."""
+        self.numbers: set[int] = set()
+        """The ids of those whose values it may have read in Python."""
+        self.calls: list[Any] = []
+        """Two runs with equal calls give the same graph."""
+        self.draws: list[Draw] = []
+        """Those that do not just continue PyTorch's own stream."""
+        self._places: dict[int, int] = {}
+        self._originals = {id(table[name]): original for table, name, original in clone.copies}
+        with generators_kept(), _profiled(self._entered):
+            self.output = self.run(lambda: function(clone))
+        self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
+
+    def _entered(self, frame: FrameType, event: str, _: Any) -> None:
+        code = frame.f_code
+        if event == "call" and bytecode.defines_model(code.co_filename) and code.co_name != "<module>":
+            self.code[code] = original_globals(frame.f_globals)
+
+    def seen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # What PyTorch does inside is not the model's code, and is slow to profile.
+        with _profiled(None):
+            name = name_of(func)
+            self.calls.append((name, *kwargs, self._described((*args, *kwargs.values()), name)))
+            if is_draw(func) or is_switched_on(func, args, kwargs):
+                self._note_draw(kwargs.get("generator"), not is_draw(func))
+        result = func(*args, **kwargs)
+        for x in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(x, Tensor) and id(self._originals.get(id(x), x)) not in self.tensors:
+                self._places[id(x)] = len(self.calls)
+        return result
+
+    def _described(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            value = self._originals.get(id(value), value)
+            if id(value) in self._places:
+                return Tensor, self._places[id(value)]
+            self.tensors[id(value)] = value
+            if name in _VALUE_READS or (value.numel() == 1 and name not in _ARITHMETIC):
+                self.numbers.add(id(value))
+            return Tensor, str(value.shape), value.dtype
+        if isinstance(value, tuple | list | slice):
+            parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+            return [self._described(x, name) for x in parts]
+        if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+            return hash(value.tobytes())
+        return repr(value) if isinstance(value, PLAIN) else type(value)
+
+    def _note_draw(self, generator: torch.Generator | None, is_dropout: bool) -> None:
+        if (generator := generator or reseeded_default()) is not None:
+            frames = inspect.stack(0)
+            line = next((f"{x.filename}:{x.lineno}" for x in frames if bytecode.is_users(x.filename)), "")
+            self.draws.append(Draw(state_of(generator), is_dropout, line))
+
+
+def reseeded_default() -> torch.Generator | None:
+    """One of PyTorch's own generators, if the model has seeded it during this run."""
+    return next((generator for generator in default_generators() if generator.initial_seed() != SEED), None)
+
+
+def state_of(generator: torch.Generator) -> bytes:
+    return bytes(generator.get_state().tolist())
+
+
+@contextmanager
+def _profiled(function: Any) -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        # cProfile leaves an object that only it can put back.
+        before.enable() if hasattr(before, "enable") else sys.setprofile(before)
+
+
+class Rehearsal(NamedTuple):
+    """One call of the user's code, which can be made again on the model as it is by then."""
+
+    model: nn.Module
+    training: Container[type]
+    function: Callable[[Clone], Any]
+
+    def clone(self) -> Clone:
+        return Clone(self.model, self.training).with_own_state()
+
+    def observed(self, clone: Clone | None = None) -> Observation:
+        return Observation(clone or self.clone(), self.function)
