@@ -34,3 +34,12 @@ def parted(keywords: Mapping[str, bool], kwargs: Mapping[str, Any]) -> tuple[dic
         )
     own = {name: x for name, x in kwargs.items() if name not in keywords}
     return own, {name: x for name, x in kwargs.items() if name in keywords}
+
+
+def example_arguments(example_inputs: Any, select: Select) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """One input, a mapping of keywords, or a sequence of inputs that may end in the keywords of `select`."""
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
+    last = args[-1] if args and isinstance(args[-1], Mapping) else {}
+    return (args[:-1], dict(last)) if last.keys() & select_keywords(select).keys() else (args, {})

@@ -42,7 +42,12 @@ def _in_place(dropout: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, p, train: x.copy_(dropout(x, p, train))
 
 
-DROPOUTS = {}
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    mask = DROPOUTS[aten.dropout.default](x.new_ones(x.shape), p, train)
+    return x * mask, mask != 0
+
+
+DROPOUTS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _native_dropout}
 for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
     DROPOUTS[getattr(aten, _name).default] = _function = _family("feature" in _name, "alpha" in _name)
     DROPOUTS[getattr(aten, f"{_name}_").default] = _in_place(_function)
@@ -77,13 +82,7 @@ def _rrelu(x: Tensor, noise: Tensor, *settings: Any) -> Any:
     return x.relu() - (-x).relu() * (lower + (upper - lower) * uniform(_like(x))), noise
 
 
-def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    mask = DROPOUTS[aten.dropout.default](x.new_ones(x.shape), p, train)
-    return x * mask, mask != 0
-
-
 DRAWS: dict[Any, Callable[..., Any]] = {
-    aten.native_dropout.default: _native_dropout,
     aten.bernoulli.default: lambda p, **_: coin(p, p),
     aten.bernoulli.p: lambda x, p=0.5, **_: coin(x, p),
     aten.bernoulli.Tensor: lambda x, p, **_: coin(x, p),

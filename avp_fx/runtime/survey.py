@@ -8,6 +8,7 @@ from collections import UserDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property, partial, partialmethod
+from operator import is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -89,6 +90,7 @@ class Survey:
 
     def __init__(self, model: nn.Module, select: Any, reads: Reads) -> None:
         self.found: dict[str, list[Any]] = defaultdict(list)
+        self._tensors: dict[str, list[Tensor]] = defaultdict(list)
         self.unnamed: set[str] = set()
         """The paths that only a computed name could lead to."""
         self.tripwire, self._reads = Tripwire(), reads
@@ -110,6 +112,11 @@ class Survey:
 
     def differences(self, other: "Survey") -> set[str]:
         return {path for path in {*self.found, *other.found} if self.found.get(path) != other.found.get(path)}
+
+    def writes_since(self, earlier: "Survey") -> set[str]:
+        """The differences, and the paths at which one tensor has only taken the place of another."""
+        pairs = ((path, found, earlier._tensors.get(path, ())) for path, found in self._tensors.items())
+        return self.differences(earlier) | {path for path, *both in pairs if not all(map(is_, *both))}
 
     def _add_to_tree(self, module: nn.Module, path: str) -> None:
         if id(module := unwrapped(module)) not in self._tree:
@@ -179,6 +186,7 @@ class Survey:
 
     def _tensor(self, tensor: Tensor, place: _Place) -> None:
         reads = self._reads
+        self._tensors[place.path].append(tensor)
         if id(tensor) not in reads.tensors or id(tensor) in self._weights:
             self.found[place.path].append(Tensor)
             return

@@ -66,7 +66,7 @@ class Watch:
         except Exception:  # the next capture reports it
             return False
         if before is not None:
-            self._written |= Survey(clone.root, select, self._reads).differences(before)
+            self._written |= Survey(clone.root, select, self._reads).writes_since(before)
         return is_alike and paths <= self._written
 
     def _surveyed(self) -> Survey:

@@ -5,6 +5,7 @@ runs with dropout replaced by its mean, and a class stays on only if that change
 """
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -60,6 +61,10 @@ def _switched(switch: tuple[int, str], value: Any, args: Any, kwargs: Any) -> tu
     return kwargs.get(name), args, {**kwargs, name: value}
 
 
+def _rate(args: Any, kwargs: Any) -> Any:
+    return (*args[1:], kwargs.get("p", 0.5))[0]
+
+
 def is_switched_on(function: Any, args: Any, kwargs: Any) -> bool:
     if function not in _SWITCHES:
         return False
@@ -73,9 +78,8 @@ def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
         return not _switched(_SWITCHES[function], True, args, kwargs)[0] and args[10] != 0
     if function in _SLOPES:
         return not is_switched_on(function, args, kwargs)
-    rate = (*args[1:], kwargs.get("p", 0.5))[0]
     is_off = function in _FUNCTIONAL and _switched(_SWITCHES[function], True, args, kwargs)[0] is False
-    return is_off and rate != 0
+    return is_off and _rate(args, kwargs) != 0
 
 
 class ForcedDropout(TorchFunctionMode):
@@ -93,6 +97,8 @@ class _Trial(EagerRun):
     clones: Mapping[nn.Module, nn.Module]
     on: Counter[type] = field(default_factory=Counter)
     off: Counter[type] = field(default_factory=Counter)
+    rates: list[float] = field(default_factory=list)
+    """Of the calls that are on. Some code switches dropout off by a rate of 0."""
     strays: int = 0
     """Switched-off calls made by modules outside the clone, as through a closure."""
     draws: int = 0
@@ -109,6 +115,7 @@ class _Trial(EagerRun):
             owner = type(next((module for module in callers if not isinstance(module, _NOISY)), None))
             if was_on:
                 self.on[owner] += 1
+                self.rates += [float(_rate(args, kwargs))] if switch[0] == 2 else []
             elif func in _FUNCTIONAL or func in _SLOPES:
                 self.off[owner] += 1
                 self.strays += bool(callers) and callers[0] not in self.clones
@@ -127,8 +134,8 @@ class _Trial(EagerRun):
         return result
 
     @property
-    def noise(self) -> int:
-        return self.on.total() + self.draws
+    def noise(self) -> float:
+        return self.on.total() + self.draws + math.fsum(self.rates)
 
 
 def _calling_modules() -> Iterator[nn.Module]:
@@ -240,7 +247,8 @@ def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial
     if trial is None:
         return base.off[cls] > 0
     switched_on = base.off[cls] - trial.off[cls]
-    if trial.on[cls] - base.on[cls] > switched_on or trial.draws > base.draws:
+    has_rates = trial.rates.count(0) < base.rates.count(0)
+    if trial.on[cls] - base.on[cls] > switched_on or trial.draws > base.draws or has_rates:
         raise CaptureError(
             f"{cls.__name__} ({_definition(cls)}) has noise only in train mode, where {objection} too. "
             f"Say which mode you mean: avp_fx.stochastic(model, modes={{{cls.__name__}: True}}), "

@@ -11,9 +11,10 @@ from torch import Tensor, fx
 
 from avp_fx.core.errors import NoNoiseError, OptionError
 from avp_fx.passes import editing
+from avp_fx.passes.capture.masks import Masks
 from avp_fx.passes.editing import arguments, aten, emit, family, is_random, replace, substitute, tidy
 from avp_fx.rules.attention import ATTENTION, attention
-from avp_fx.rules.noise import DROP, NOISE, UNIFORM, drop
+from avp_fx.rules.noise import DROP, NOISE, UNIFORM
 from avp_fx.rules.recurrent import RECURRENT, by_layer
 from avp_fx.rules.sources import DRAWS, DROPOUTS, coin
 
@@ -25,21 +26,22 @@ class Rates:
         self._rates, self._unused = rates, set(rates)
         self._seen: dict[str, None] = {}
 
-    def of(self, node: fx.Node) -> float | None:
+    def of(self, node: fx.Node, has_rate: bool = True) -> float | None:
         path = editing.site_name(node)
         names = list(accumulate(path.split("."), "{}.{}".format))
         matches = [pattern for pattern in self._rates if any(fnmatchcase(name, pattern) for name in names)]
         if path == "input" and not editing.module_path(node):
             # A wildcard is meant for the model's own sites.
             matches = [pattern for pattern in matches if pattern == path]
-        self._unused -= set(matches)
+        self._unused -= {pattern for pattern in matches if has_rate or not self._rates[pattern]}
         self._seen[path] = None
         return self._rates[matches[-1]] if matches else None
 
     def require_all_used(self) -> None:
         if self._unused:
             raise OptionError(
-                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}."
+                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}. "
+                "Noise that is not a mask has no rate, and takes only 0, which turns it off."
             )
 
 
@@ -56,7 +58,7 @@ def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
         for node in list(module.graph.nodes):
             if node.target in DROPOUTS:
                 x, p, train = arguments(node).values()
-                rate = rates.of(node) if train else None
+                rate = rates.of(node) if train is not False else None
                 replace(node, emit(node, DROPOUTS[node.target], x, p if rate is None else rate, train))
         module.recompile()
 
@@ -74,9 +76,7 @@ def expose_draws(module: fx.GraphModule, rates: Rates, weights: Mapping[fx.Node,
     for node in graph.find_nodes(op="call_function", target=UNIFORM):
         _as_coin(node)
     tidy(graph)
-    for node in list(graph.nodes):
-        if node.target in NOISE and node not in dropouts and (rate := rates.of(node)) is not None:
-            substitute(node, partial(_at_rate, node.target, rate))
+    _apply_rates([node for node in graph.nodes if node.target in NOISE and node not in dropouts], rates, weights)
     tidy(graph)
     rates.require_all_used()
     if not any(map(is_random, graph.output_node().all_input_nodes)):
@@ -86,10 +86,16 @@ def expose_draws(module: fx.GraphModule, rates: Rates, weights: Mapping[fx.Node,
         )
 
 
-def _at_rate(op: Any, rate: float, x: Tensor, *rest: Any) -> Any:
-    if op == DROP:
-        return drop(x, rest[0].new_full((), 1 - rate), rest[1]) if 0 < rate < 1 else x * (1 - rate)
-    return NotImplemented if rate else torch.full_like(x, 0.5 if op == UNIFORM else 0.0)
+def _apply_rates(draws: list[fx.Node], rates: Rates, weights: Mapping[fx.Node, Tensor]) -> None:
+    """To what is drawn by hand. Only a mask has a rate, but 0 turns any noise off."""
+    found = {node: rates.of(node, has_rate=node.target == DROP) for node in draws}
+    wanted, masks = {node: rate for node, rate in found.items() if rate is not None}, Masks(weights)
+    continuous = [node for node in wanted if node.target != DROP]
+    for node in continuous:
+        masks.require_continuous(node)
+    masks.set_rates({node: rate for node, rate in wanted.items() if node.target == DROP})
+    for node in (node for node in continuous if not wanted[node]):
+        substitute(node, partial(torch.full_like, fill_value=0.5 if node.target == UNIFORM else 0.0))
 
 
 def _as_coin(node: fx.Node) -> None:
