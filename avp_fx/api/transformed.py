@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from avp_fx.core import private
 from avp_fx.core.cloning import snapshot
 from avp_fx.core.errors import AvpError
+from avp_fx.core.keywords import example_arguments
 from avp_fx.core.options import Cov, Method, Options, Select
 from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
@@ -116,14 +117,12 @@ def transform(
         method: "moments" matches Gaussian moments at each nonlinearity; "taylor" is first-order.
         compile: Whether to run through Inductor. None does so on CUDA, and not on a CPU.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to capture
-            with now, and not at the first call.
-        select: A function of the model's output. The result is that function's moments.
+            with now, and not at the first call. A tuple may end in a dict of `select`'s keywords.
+        select: A function of the model's output. The result is that function's moments. Its
+            keyword-only parameters are taken from each call, and do not reach the model.
         rates: Drop rates that override the model's, by patterns of module names. 0 turns a site off.
     """
     net = Transformed(model, Options(cov, rank, method), compile, select, rates)
-    if isinstance(example_inputs, Mapping):
-        net.prepared(as_call((), dict(example_inputs)))
-    elif example_inputs is not None:
-        several = isinstance(example_inputs, tuple | list)
-        net.prepared(as_call(tuple(example_inputs) if several else (example_inputs,), {}))
+    if example_inputs is not None:
+        net.prepared(as_call(*example_arguments(example_inputs, select)))
     return net
