@@ -47,7 +47,9 @@ def defines_model(file: str) -> bool:
 def names(code: CodeType) -> Names:
     """With those of the functions that it defines."""
     instructions = list(dis.get_instructions(code))
-    targets = [x for x in instructions if x.opname in _STORES or (x.opname in _LOADS and x.argval in _LOGGING)]
+    targets = [
+        x for x in instructions if x.opname in _STORES or (x.opname in _LOADS and x.argval in _LOGGING)
+    ]
     # The loads that lead to a target are those that start where it does in the source.
     starts = {_start(x) for x in targets} - {None}
     loads = [x for x in instructions if x.opname in _LOADS]
@@ -58,6 +60,11 @@ def names(code: CodeType) -> Names:
     inner = [names(x) for x in code.co_consts if isinstance(x, CodeType)]
     read, variables, mentioned = (frozenset().union(*group) for group in zip(own, *inner, strict=True))
     return Names(read, variables, mentioned - read)
+
+
+@lru_cache(4096)
+def assigned_globals(code: CodeType) -> frozenset[str]:
+    return frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_GLOBAL")
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:

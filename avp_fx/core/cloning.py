@@ -5,6 +5,7 @@ import threading
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -52,6 +53,9 @@ class Clone:
             hooks = (name for name in private.HOOKS if attributes[name])
             for name in (*hooks, *attributes.keys() - private.MODULE_INTERNALS):
                 attributes[name] = self.rebound(attributes[name])
+            forward = type(copied).forward
+            if isinstance(forward, FunctionType) and self.rebound(forward) is not forward:
+                attributes.setdefault("forward", MethodType(self.rebound(forward), copied))
             # A Hugging Face decoder would otherwise return its cache, which is no result.
             if getattr(attributes.get("config"), "use_cache", False) is True:
                 attributes["config"] = copy.copy(attributes["config"])

@@ -30,7 +30,7 @@ def parted(keywords: Mapping[str, bool], kwargs: Mapping[str, Any]) -> tuple[dic
     if missing := [name for name, required in keywords.items() if required and name not in kwargs]:
         raise OptionError(
             f"select has the keyword-only parameter {missing[0]!r}, which this call does not give. "
-            f"Pass it by name, as in net(x, {missing[0]}=...), or in example_inputs=(x, {{{missing[0]!r}: ...}})."
+            f"Pass it by name, as in net(x, {missing[0]}=...) or example_inputs=(x, {{{missing[0]!r}: ...}})."
         )
     own = {name: x for name, x in kwargs.items() if name not in keywords}
     return own, {name: x for name, x in kwargs.items() if name in keywords}

@@ -1,8 +1,10 @@
 """Points what refers to a model's modules at their clones: hooks, wrapped forwards, closures and lists."""
 
+import weakref
+from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial, wraps
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -26,6 +28,19 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.live[name]
+
+    def writing_through(self, function: FunctionType) -> Any:
+        """Python stores a `global` variable in this table, where no other function would find it."""
+        names = bytecode.assigned_globals(function.__code__)
+
+        @wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.live.update({name: self.pop(name) for name in names if name in self})
+
+        return wrapper if names else function
 
 
 def home_of(name: str, table: dict[str, Any]) -> dict[str, Any]:
@@ -82,8 +97,10 @@ class Rebinder:
             return rebuilt(partial(_partial, value), value.func, value.args, value.keywords)
         if cls is FunctionType:
             return self._function(value, rebuilt)
-        if cls.__new__ is object.__new__ and hasattr(value, "__dict__") and _is_copyable(cls):
-            return rebuilt(partial(_instance, value), *vars(value).values(), cost=3)
+        if cls is weakref.ref:
+            return rebuilt(weakref.ref, value()) if isinstance(value(), nn.Module) else value
+        if _can_stand_in(cls := vars(cls).get("stands_for_", cls)):
+            return rebuilt(partial(_stand_in, cls, value), *_attributes(value).values(), cost=3)
         return value
 
     @staticmethod
@@ -91,21 +108,20 @@ class Rebinder:
         code = function.__code__
         # A library's globals hold no model, and lead to all the rest of the library.
         wanted = () if bytecode.is_installed(code.co_filename) else bytecode.names(code).globals
-        found = {name: table[name] for name in wanted if name in (table := home_of(name, function.__globals__))}
+        wanted = [name for name in wanted if name not in bytecode.assigned_globals(code)]
+        found = {
+            name: table[name] for name in wanted if name in (table := home_of(name, function.__globals__))
+        }
 
-        def build(defaults: Any, keywords: Any, closure: Any, *values: Any) -> FunctionType:
+        def build(defaults: Any, keywords: Any, closure: Any, *values: Any) -> Any:
             replaced = {name: x for name, x in zip(found, values, strict=True) if x is not found[name]}
             table = _Globals(function.__globals__, replaced) if replaced else function.__globals__
             copy = FunctionType(code, table, function.__name__, defaults, closure)
             copy.__kwdefaults__, copy.__dict__ = keywords, vars(function)
-            return copy
+            return table.writing_through(copy) if isinstance(table, _Globals) else copy
 
         parts = function.__defaults__, function.__kwdefaults__, function.__closure__
         return rebuilt(build, *parts, *found.values())
-
-
-def _is_copyable(cls: type) -> bool:
-    return not hasattr(cls, "__del__") and not getattr(cls, "__slots__", ())
 
 
 def _partial(original: Any, function: Any, args: Any, keywords: Any) -> Any:
@@ -114,7 +130,36 @@ def _partial(original: Any, function: Any, args: Any, keywords: Any) -> Any:
     return copy
 
 
-def _instance(original: Any, *values: Any) -> Any:
-    copy = object.__new__(type(original))
-    vars(copy).update(zip(vars(original), values, strict=True))
+def _can_stand_in(cls: Any) -> bool:
+    is_ordinary = type(cls) in (type, ABCMeta) and cls.__new__ is object.__new__ and cls.__dictoffset__
+    is_ordinary = is_ordinary and not getattr(cls, "__slots__", ())
+    hooks = ("__del__", "__init_subclass__")
+    return bool(is_ordinary) and not any(name in vars(base) for base in cls.__mro__[:-1] for name in hooks)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    is_stand_in = "stands_for_" in vars(type(value))
+    return {name: getattr(value, name) for name in vars(value)} if is_stand_in else vars(value)
+
+
+def _stand_in(cls: Any, original: Any, *values: Any) -> Any:
+    """Shares the original's attributes, so what a hook stores on its owner arrives there."""
+    pairs = zip(vars(original).items(), values, strict=True)
+    copy: Any = object.__new__(_stand_in_class(cls))
+    object.__setattr__(copy, "__dict__", vars(original))
+    object.__setattr__(copy, "rebound_", {name: (old, new) for (name, old), new in pairs if old is not new})
     return copy
+
+
+@lru_cache(256)
+def _stand_in_class(cls: Any) -> type:
+    def get(self: Any, name: str) -> Any:
+        value = cls.__getattribute__(self, name)
+        old, new = object.__getattribute__(self, "rebound_").get(name, (None, None))
+        return new if value is old else value
+
+    def reduce(self: Any, _: int) -> Any:
+        return object.__new__, (cls,), _attributes(self)
+
+    members = {"__slots__": ("rebound_",), "__getattribute__": get, "__reduce_ex__": reduce}
+    return type(cls)(cls.__name__, (cls,), members | {"stands_for_": cls})

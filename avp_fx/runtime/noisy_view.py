@@ -31,7 +31,7 @@ class Stochastic(Stored, private.Findable):
         if torch.compiler.is_dynamo_compiling():
             return self._traced(args, kwargs)
         modes = self._modes(args, kwargs)
-        with ForcedDropout() if modes.forced else nullcontext():
+        with modes.forcing():
             return Clone(self.model, modes.training)(*args, **kwargs)
 
     def _traced(self, args: Any, kwargs: Any) -> Any:

@@ -43,9 +43,15 @@ _DEPTH, _UNNAMED_DEPTH, _UNNAMED_LENGTH = 24, 3, 256
 class Reads:
     """What the code of one capture reads."""
 
-    def __init__(self, observation: Observation, constants: Collection[Tensor], frozen: bool) -> None:
+    def __init__(
+        self, model: nn.Module, observation: Observation, constants: Collection[Tensor], frozen: bool
+    ) -> None:
         self.ran, self.tensors, self.frozen = observation.code, observation.tensors, frozen
         self.numbers, self._lifted = observation.numbers, {_memory(x) for x in constants}
+        for weight in (*model.parameters(), *model.buffers()):
+            # The graph finds it in the model's tables, and one that is replaced should be freed.
+            if not self.is_lifted(weight) and id(weight) not in self.numbers:
+                self.tensors.pop(id(weight), None)
         self.names: set[str] = {"forward", "__call__"}
         self.written: set[str] = set()
         self.computes_names = False
@@ -60,7 +66,9 @@ class Reads:
             self.code.add(code)
             self.names |= found.read
             self.written |= found.written
-            self.computes_names |= bytecode.is_users(code.co_filename) and bool(found.read & _BY_COMPUTED_NAME)
+            self.computes_names |= bytecode.is_users(code.co_filename) and bool(
+                found.read & _BY_COMPUTED_NAME
+            )
         return code in self.code
 
     def is_lifted(self, tensor: Tensor) -> bool:
@@ -98,7 +106,6 @@ class Survey:
         # Each object is kept, so that its id stays its own.
         self._seen: dict[int, tuple[Any, _Place]] = {}
         self._tree: dict[int, tuple[nn.Module, str]] = {}
-        self._weights: set[int] = set()
         self._classes: set[type] = set()
         self._add_to_tree(model, "model")
         for module, path in self._tree.values():
@@ -121,9 +128,7 @@ class Survey:
     def _add_to_tree(self, module: nn.Module, path: str) -> None:
         if id(module := unwrapped(module)) not in self._tree:
             self._tree[id(module)] = module, path
-            parameters, buffers, children = private.tables(module)
-            self._weights.update(map(id, (*parameters.values(), *buffers.values())))
-            for name, child in children.items():
+            for name, child in private.tables(module)[2].items():
                 if child is not None:
                     self._add_to_tree(child, f"{path}.{name}")
 
@@ -187,7 +192,7 @@ class Survey:
     def _tensor(self, tensor: Tensor, place: _Place) -> None:
         reads = self._reads
         self._tensors[place.path].append(tensor)
-        if id(tensor) not in reads.tensors or id(tensor) in self._weights:
+        if id(tensor) not in reads.tensors:
             self.found[place.path].append(Tensor)
             return
         self.found[place.path].append(self.tripwire.reading(tensor, LAYOUT))
@@ -228,7 +233,9 @@ class Survey:
 
     def _object(self, value: Any, place: _Place) -> None:
         cls = type(value)
-        slots = [x for base in cls.__mro__[:-1] for x in vars(base).values() if type(x) is MemberDescriptorType]
+        slots = [
+            x for base in cls.__mro__[:-1] for x in vars(base).values() if type(x) is MemberDescriptorType
+        ]
         slots = slots if hasattr(cls, "__slots__") else []
         if hasattr(cls, "__self__") and isinstance(value.__self__, dict | list):  # as `settings.get`
             self._visit(value.__self__, place)
@@ -243,7 +250,9 @@ class Survey:
         hidden = (*hidden, *(table if isinstance(value, UserDict | Mapping) else ()), "__wrapped__")
         for name in (name for name in hidden if name in table):
             self._visit(self.tripwire.entry(table, name), place.at(name))
-        for item, below in self._attributes(table, table.keys() - {*hidden, *private.MODULE_INTERNALS}, place):
+        for item, below in self._attributes(
+            table, table.keys() - {*hidden, *private.MODULE_INTERNALS}, place
+        ):
             self._visit(item, below)
         self._class(cls, place)
 
@@ -274,7 +283,9 @@ class Survey:
     def _python_module(self, module: ModuleType, place: _Place) -> None:
         self.found[place.path].append(module.__name__)
         table, here = vars(module), _Place(module.__name__)
-        is_library = module.__name__ != "__main__" and bytecode.is_installed(table.get("__file__") or __file__)
+        is_library = module.__name__ != "__main__" and bytecode.is_installed(
+            table.get("__file__") or __file__
+        )
         for name in sorted(self._reads.names & table.keys()):
             value = table[name]
             # A library's state is its own affair, but its functions are sometimes patched.
@@ -315,7 +326,9 @@ def _is_own(code: CodeType, name: str) -> bool:
 
 def _values(tensor: Tensor) -> Any:
     version = private.version(tensor)
-    if not _memory(tensor) or not (version is None or (tensor.is_cpu and tensor.nbytes <= _MOST_COMPARED_BYTES)):
+    if not _memory(tensor) or not (
+        version is None or (tensor.is_cpu and tensor.nbytes <= _MOST_COMPARED_BYTES)
+    ):
         return version
     dense = tensor.cpu().contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)

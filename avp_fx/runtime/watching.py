@@ -28,7 +28,7 @@ class Watch:
         frozen: bool = False,
     ) -> None:
         self._rehearsal, self._select, self._calls = rehearsal, select, observation.calls
-        self._reads = Reads(observation, constants, frozen)
+        self._reads = Reads(rehearsal.model, observation, constants, frozen)
         self._written: set[str] = set()
         self._stale, self._lock = False, threading.RLock()
         known = None

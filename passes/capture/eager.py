@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from avp_fx.core import private
+from avp_fx.core import bytecode, private
 from avp_fx.core.private import pytree
 
 SEED = 0x5EED_AF9F
@@ -33,6 +34,12 @@ def is_draw(function: Any) -> bool:
     return name_of(function) in _DRAWS
 
 
+def calling_line(is_wanted: Callable[[str], bool] = bytecode.is_users) -> str:
+    """The innermost line on the stack whose file is wanted."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((f"{file}:{line}" for file, line in frames if is_wanted(file)), "")
+
+
 def default_generators() -> list[torch.Generator]:
     """Of the devices in use."""
     return [torch.default_generator, *torch.cuda.default_generators]
@@ -41,6 +48,12 @@ def default_generators() -> list[torch.Generator]:
 def foreign_state() -> Any:
     numpy = sys.modules.get("numpy")
     return random.getstate(), numpy and [str(part) for part in numpy.random.get_state()]
+
+
+def advance_foreign() -> None:
+    random.random()
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.random()
 
 
 @contextmanager

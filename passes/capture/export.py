@@ -25,7 +25,7 @@ from avp_fx.passes import editing
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.generators import SeededDraws, seeded_states
-from avp_fx.passes.capture.modes import ForcedDropout, Modes
+from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.observing import Observation, Rehearsal
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
 from avp_fx.rules.noise import gaussian
@@ -114,9 +114,11 @@ def capture(
     def run(clone: Clone, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(tensors, _perturbed)
         kwargs, selects = parted(keywords, kwargs)
-        with ForcedDropout() if modes.forced else nullcontext():
+        with modes.forcing():
             output = clone(*args, **kwargs)
-        results, template = split(output if select is None else clone.rebound(select)(output, **selects), "output")
+        results, template = split(
+            output if select is None else clone.rebound(select)(output, **selects), "output"
+        )
         templates[:] = [template]
         return results
 

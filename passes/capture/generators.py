@@ -10,10 +10,27 @@ from torch.overrides import TorchFunctionMode
 from avp_fx.core import bytecode, private
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
-from avp_fx.passes.capture.eager import default_generators, is_draw, is_same, name_of
+from avp_fx.passes.capture.eager import (
+    advance_foreign,
+    default_generators,
+    generators_kept,
+    is_draw,
+    is_same,
+    name_of,
+)
 from avp_fx.passes.capture.observing import Observation, Rehearsal, state_of
 
-_SHAPED = {"rand", "randn", "randint", "uniform", "exponential", "log_normal", "cauchy", "geometric", "random"}
+_SHAPED = {
+    "rand",
+    "randn",
+    "randint",
+    "uniform",
+    "exponential",
+    "log_normal",
+    "cauchy",
+    "geometric",
+    "random",
+}
 _FOREIGN = {"random", "default_rng", "standard_normal", "normal", "gauss", "uniform", "binomial", "choice"}
 _FOREIGN |= {"rand", "randn", "randint", "integers", "permutation", "shuffle", "laplace", "beta", "rvs"}
 
@@ -23,18 +40,14 @@ def seeded_states(rehearsal: Rehearsal, observation: Observation) -> frozenset[b
     _require_torchs_generators(rehearsal, observation)
     if not observation.draws:
         return frozenset()
-    clone = rehearsal.clone()
-
-    def twice(_: Any) -> Any:
-        return rehearsal.function(clone), rehearsal.function(clone)
-
-    draws = Observation(clone, twice).draws
-    first, second = draws[: len(draws) // 2], draws[len(draws) // 2 :]
-    constant = [a for a, b in zip(first, second, strict=False) if a.state == b.state]
+    # A seed that is set late in one run holds for the start of the next.
+    draws = Observation(rehearsal.clone(), rehearsal.function, runs=3).draws
+    last = {draw.state for draw in draws if draw.run == 2}
+    constant = [draw for draw in draws if draw.run == 1 and draw.state in last]
     if dropout := next((draw for draw in constant if draw.is_dropout), None):
         raise CaptureError(
-            f"The model seeds PyTorch's generator before its dropout ({dropout.line}), so every run drops the "
-            "same entries. Seed outside the model, or give the seeded draws a torch.Generator of their own."
+            f"The model seeds PyTorch's generator before its dropout ({dropout.line}), so every run drops "
+            "the same entries. Seed outside the model, or give seeded draws a torch.Generator of their own."
         )
     return frozenset(draw.state for draw in constant)
 
@@ -45,8 +58,10 @@ def _require_torchs_generators(rehearsal: Rehearsal, observation: Observation) -
     code = next((code for code in own if _FOREIGN & bytecode.names(code).read), None)
     if code is None:
         return
-    runs = (pytree.tree_leaves(run.output) for run in (observation, rehearsal.observed()))
-    if not all(map(is_same, *runs)):
+    with generators_kept():
+        advance_foreign()
+        again = rehearsal.observed()
+    if again.draws == observation.draws and not all(map(is_same, observation.output, again.output)):
         raise CaptureError(
             f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) draws noise from Python's or NumPy's "
             "generator, which capture cannot see. Draw it with torch.rand or torch.randn."

@@ -17,10 +17,11 @@ from torch import Tensor, fx
 from avp_fx.core.errors import OptionError
 from avp_fx.passes import editing
 from avp_fx.passes.editing import aten, emit, families, family, value, value_users
-from avp_fx.rules.noise import DROP
 from avp_fx.rules.sources import coin
 
-_MOVES = families("view reshape _unsafe_view expand expand_as unsqueeze squeeze permute transpose t repeat clone")
+_MOVES = families(
+    "view reshape _unsafe_view expand expand_as unsqueeze squeeze permute transpose t repeat clone"
+)
 _MOVES |= families("alias detach lift_fresh_copy slice select contiguous flatten unflatten repeat_interleave")
 _CASTS = families("_to_copy to type_as")
 _FILLS = dict.fromkeys(families("ones ones_like new_ones"), 1) | dict.fromkeys(
@@ -66,7 +67,7 @@ class Masks:
             editing.replace(node, emit(node, toss, node.args[0], chance))
 
     def require_continuous(self, draw: fx.Node) -> None:
-        """A uniform or Gaussian draw that is made into a mask, but not known as a coin, has no rate to set."""
+        """A draw that is made into a mask, but is not known as a coin, has no rate to set."""
         if self._is_thresholded(draw, draw):
             _refuse(draw, "it is made from a continuous draw in a way that is not known")
 
@@ -81,14 +82,22 @@ class Masks:
     def _first_entry(self, node: Any, mask: fx.Node | None = None, heads: int = 0) -> Tensor | None:
         """None if it depends on the input, or on noise other than `mask`."""
         if not isinstance(node, fx.Node):
-            return torch.tensor(node, dtype=torch.float64, device="cpu") if isinstance(node, int | float) else None
+            return (
+                torch.tensor(node, dtype=torch.float64, device="cpu")
+                if isinstance(node, int | float)
+                else None
+            )
         if node is mask:
             return torch.tensor(heads, dtype=torch.float64, device="cpu")
         if not isinstance(value(node), Tensor) or (editing.is_random(node) and mask is None):
             return None
         name, dtype = family(node), value(node).dtype
         found = None
-        if node in self._weights and self._weights[node].numel() and self._weights[node].layout == torch.strided:
+        if (
+            node in self._weights
+            and self._weights[node].numel()
+            and self._weights[node].layout == torch.strided
+        ):
             found = self._weights[node].detach()[(0,) * value(node).ndim].cpu()
         elif name in _FILLS or name in _FILLED:
             found = self._entry(_FILLS.get(name, node.args[-1]), mask, heads)
@@ -157,14 +166,18 @@ class Masks:
         """Those that it is computed from, other than through `mask`."""
         if not isinstance(part, fx.Node) or part is mask:
             return set()
-        return ({part} & self._weights.keys()).union(*(self._weights_in(x, mask) for x in _value_inputs(part)))
+        return ({part} & self._weights.keys()).union(
+            *(self._weights_in(x, mask) for x in _value_inputs(part))
+        )
 
     def _factors(self, mask: fx.Node, part: fx.Node, user: fx.Node, kept: int) -> Iterator[_Factor]:
         """Of the product around this use, within the mask's own module."""
         module = editing.site_name(mask)
 
         def is_own(node: Any) -> bool:
-            return isinstance(node, fx.Node) and node.op == "call_function" and editing.site_name(node) == module
+            return (
+                isinstance(node, fx.Node) and node.op == "call_function" and editing.site_name(node) == module
+            )
 
         def within(node: fx.Node) -> Iterator[_Factor]:
             name = family(node)

@@ -8,6 +8,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,14 @@ from avp_fx.core import bytecode, private
 from avp_fx.core.cloning import Clone
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
-from avp_fx.passes.capture.eager import EagerRun, foreign_state, generators_kept, is_draw, is_same
+from avp_fx.passes.capture.eager import (
+    EagerRun,
+    calling_line,
+    foreign_state,
+    generators_kept,
+    is_draw,
+    is_same,
+)
 
 _NOISY: tuple[type, ...] = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _NOISY += (nn.FeatureAlphaDropout, nn.MultiheadAttention, nn.RNNBase, nn.RReLU)
@@ -51,6 +59,11 @@ class Modes:
     """Whether dropout calls that are switched off must be switched on from outside."""
     rejected: Mapping[str, str] = field(default_factory=dict)
     """The classes left in eval mode because train mode does more than add noise, and what it does."""
+    spared: frozenset[str] = frozenset()
+    """The lines whose dropout is off in any mode, and so is not forced."""
+
+    def forcing(self) -> AbstractContextManager[Any]:
+        return ForcedDropout(self.spared) if self.forced else nullcontext()
 
 
 def _switched(switch: tuple[int, str], value: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -83,11 +96,20 @@ def is_switched_off(function: Any, args: Any, kwargs: Any) -> bool:
 
 
 class ForcedDropout(TorchFunctionMode):
+    def __init__(self, spared: frozenset[str] = frozenset()) -> None:
+        super().__init__()
+        self.spared = spared
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FUNCTIONAL or func in _SLOPES:
+        if (func in _FUNCTIONAL or func in _SLOPES) and not self._is_spared():
             _, args, kwargs = _switched(_SWITCHES[func], True, args, kwargs)
         return func(*args, **kwargs)
+
+    def _is_spared(self) -> bool:
+        # Dynamo has no stack to read.
+        is_readable = bool(self.spared) and not torch.compiler.is_dynamo_compiling()
+        return is_readable and calling_line(bytecode.defines_model) in self.spared
 
 
 @dataclass
@@ -96,11 +118,12 @@ class _Trial(EagerRun):
 
     clones: Mapping[nn.Module, nn.Module]
     on: Counter[type] = field(default_factory=Counter)
-    off: Counter[type] = field(default_factory=Counter)
+    off: Counter[tuple[type, str]] = field(default_factory=Counter)
+    """Switched-off calls, by their module's class and their line."""
     rates: list[float] = field(default_factory=list)
     """Of the calls that are on. Some code switches dropout off by a rate of 0."""
-    strays: int = 0
-    """Switched-off calls made by modules outside the clone, as through a closure."""
+    strays: set[str] = field(default_factory=set)
+    """The lines of switched-off calls made by modules outside the clone, as through a closure."""
     draws: int = 0
     coins: list[Tensor] = field(default_factory=list)
     """Single random numbers, and those computed from them."""
@@ -117,8 +140,9 @@ class _Trial(EagerRun):
                 self.on[owner] += 1
                 self.rates += [float(_rate(args, kwargs))] if switch[0] == 2 else []
             elif func in _FUNCTIONAL or func in _SLOPES:
-                self.off[owner] += 1
-                self.strays += bool(callers) and callers[0] not in self.clones
+                line = calling_line(bytecode.defines_model)
+                self.off[owner, line] += 1
+                self.strays |= {line} if callers and callers[0] not in self.clones else set()
         elif is_draw(func):
             self.draws += 1
             drawn = func(*args, **kwargs)
@@ -185,7 +209,8 @@ def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mappin
     base = first = attempt(training)
     _require_repeatable(model, training, call, base)
     candidates = _candidates(modules, undecided, lambda on: attempt(training | set(on)).noise > first.noise)
-    forced, rejected = False, {}
+    forced: set[str] = set()
+    rejected = {}
     accepted: list[Any] = []
     for group in _groups(candidates, accepted):
         try:
@@ -198,7 +223,7 @@ def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mappin
             accepted += group
         elif len(group) == 1:
             rejected[group[0].__name__] = objection
-            forced |= _hides_dropout(group[0], objection, trial, base)
+            forced |= _hidden_dropout(group[0], objection, trial, base)
     # Classes that switched on no dropout of their own can usually all go back to eval mode at once.
     idle = [cls for cls in accepted if base.on[cls] <= first.on[cls]]
     if len(idle) > 1 and attempt(training - set(idle)).noise >= base.noise:
@@ -206,7 +231,9 @@ def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mappin
     for cls in accepted:
         if cls in training and attempt(training - {cls}).noise >= base.noise:
             training.remove(cls)
-    return Modes(frozenset(training), forced or base.strays > 0, rejected)
+    forced |= base.strays
+    spared = frozenset(line for _, line in base.off) - forced
+    return Modes(frozenset(training), bool(forced), rejected, spared)
 
 
 def _groups(candidates: list[type], accepted: list[type]) -> Iterator[list[type]]:
@@ -242,11 +269,13 @@ def _is_patched(module: nn.Module) -> bool:
     return is_replaced or any(private.hooks(module)) or any(private.GLOBAL_HOOKS)
 
 
-def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial) -> bool:
-    """Whether a rejected class has dropout that can be forced on. Raises if it has noise that cannot."""
+def _hidden_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial) -> set[str]:
+    """The lines of a rejected class's dropout, which can be forced on. Raises if it has noise that cannot."""
     if trial is None:
-        return base.off[cls] > 0
-    switched_on = base.off[cls] - trial.off[cls]
+        return {line for owner, line in base.off if owner is cls}
+    # A hook's dropout may follow the flag of another module than its own.
+    switched = base.off - trial.off
+    switched_on = sum(count for (owner, _), count in switched.items() if owner is cls)
     has_rates = trial.rates.count(0) < base.rates.count(0)
     if trial.on[cls] - base.on[cls] > switched_on or trial.draws > base.draws or has_rates:
         raise CaptureError(
@@ -254,8 +283,7 @@ def _hides_dropout(cls: type, objection: str, trial: _Trial | None, base: _Trial
             f"Say which mode you mean: avp_fx.stochastic(model, modes={{{cls.__name__}: True}}), "
             "or False to leave that noise out."
         )
-    # A hook's dropout may follow the flag of another module than its own.
-    return switched_on > 0 or trial.off.total() < base.off.total()
+    return {line for _, line in switched}
 
 
 def _definition(cls: type) -> str:

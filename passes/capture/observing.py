@@ -1,6 +1,5 @@
-"""Runs the user's code eagerly, and notes what a capture of it depends on: its code, tensors and generators."""
+"""Runs the user's code eagerly, and notes the code, tensors and generators that a capture depends on."""
 
-import inspect
 import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -15,23 +14,33 @@ from avp_fx.core.cloning import Clone
 from avp_fx.core.private import pytree
 from avp_fx.core.rebinding import original_globals
 from avp_fx.core.structure import PLAIN
-from avp_fx.passes.capture.eager import SEED, EagerRun, default_generators, generators_kept, is_draw, name_of
+from avp_fx.passes.capture.eager import (
+    SEED,
+    EagerRun,
+    calling_line,
+    default_generators,
+    generators_kept,
+    is_draw,
+    name_of,
+)
 from avp_fx.passes.capture.modes import is_switched_on
 
-_VALUE_READS = {"tolist", "numpy", "__array", "__dlpack", "equal", "allclose"}
-# Any other operator may take a tensor of one entry where it wants a number, and export then keeps that number.
+_VALUE_READS = {"tolist", "numpy", "__array", "__dlpack", "equal", "allclose", "item"}
+_VALUE_READS |= {"__bool", "__float", "__int", "__index", "__format"}
+# Any other operator may take a tensor of one entry where it wants a number, which export then keeps.
 _ARITHMETIC = {"add", "sub", "mul", "div", "__rsub", "__rdiv", "__get", "detach", "to", "clone", "copy"}
 
 
 class Draw(NamedTuple):
     state: bytes
     """Of its generator, just before."""
+    run: int
     is_dropout: bool
     line: str
 
 
 class Observation(EagerRun):
-    def __init__(self, clone: Clone, function: Callable[[Clone], Any]) -> None:
+    def __init__(self, clone: Clone, function: Callable[[Clone], Any], runs: int = 1) -> None:
         self.code: dict[CodeType, dict[str, Any]] = {}
         """The code that ran, and its globals."""
         self.tensors: dict[int, Tensor] = {}
@@ -42,10 +51,18 @@ class Observation(EagerRun):
         """Two runs with equal calls give the same graph."""
         self.draws: list[Draw] = []
         """Those that do not just continue PyTorch's own stream."""
+        self._run = 0
         self._places: dict[int, int] = {}
         self._originals = {id(table[name]): original for table, name, original in clone.copies}
+
+        def repeated() -> Any:
+            for run in range(runs):
+                self._run = run
+                output = function(clone)
+            return output
+
         with generators_kept(), _profiled(self._entered):
-            self.output = self.run(lambda: function(clone))
+            self.output = self.run(repeated)
         self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
 
     def _entered(self, frame: FrameType, event: str, _: Any) -> None:
@@ -72,7 +89,9 @@ class Observation(EagerRun):
             if id(value) in self._places:
                 return Tensor, self._places[id(value)]
             self.tensors[id(value)] = value
-            if name in _VALUE_READS or (value.numel() == 1 and name not in _ARITHMETIC):
+            if name in _VALUE_READS or (
+                value.numel() == 1 and name not in _ARITHMETIC and not value.requires_grad
+            ):
                 self.numbers.add(id(value))
             return Tensor, str(value.shape), value.dtype
         if isinstance(value, tuple | list | slice):
@@ -84,9 +103,7 @@ class Observation(EagerRun):
 
     def _note_draw(self, generator: torch.Generator | None, is_dropout: bool) -> None:
         if (generator := generator or reseeded_default()) is not None:
-            frames = inspect.stack(0)
-            line = next((f"{x.filename}:{x.lineno}" for x in frames if bytecode.is_users(x.filename)), "")
-            self.draws.append(Draw(state_of(generator), is_dropout, line))
+            self.draws.append(Draw(state_of(generator), self._run, is_dropout, calling_line()))
 
 
 def reseeded_default() -> torch.Generator | None:

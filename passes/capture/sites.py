@@ -40,8 +40,8 @@ class Rates:
     def require_all_used(self) -> None:
         if self._unused:
             raise OptionError(
-                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}. "
-                "Noise that is not a mask has no rate, and takes only 0, which turns it off."
+                f"The rates for {sorted(self._unused)} match no noise site. The sites are {list(self._seen)}."
+                " Noise that is not a mask has no rate, and takes only 0, which turns it off."
             )
 
 
@@ -76,7 +76,9 @@ def expose_draws(module: fx.GraphModule, rates: Rates, weights: Mapping[fx.Node,
     for node in graph.find_nodes(op="call_function", target=UNIFORM):
         _as_coin(node)
     tidy(graph)
-    _apply_rates([node for node in graph.nodes if node.target in NOISE and node not in dropouts], rates, weights)
+    _apply_rates(
+        [node for node in graph.nodes if node.target in NOISE and node not in dropouts], rates, weights
+    )
     tidy(graph)
     rates.require_all_used()
     if not any(map(is_random, graph.output_node().all_input_nodes)):

@@ -32,7 +32,9 @@ class Gated(nn.Module):
 def assert_moments(model, mean, var):
     """By all three entry points."""
     result = avp_fx.transform(model)(X)
-    torch.testing.assert_close((result.mean, result.var), (mean.expand_as(result.mean), var.expand_as(result.var)))
+    torch.testing.assert_close(
+        (result.mean, result.var), (mean.expand_as(result.mean), var.expand_as(result.var))
+    )
     view = avp_fx.stochastic(model)
     assert_agrees(result, repeated(lambda: view(X), 200))
     sampled = avp_fx.monte_carlo(model, 400)(X)
@@ -89,6 +91,36 @@ def test_a_hook_on_batch_norm_leaves_its_statistics_alone():
     assert_moments(model, X, X.square())
 
 
+def test_dropout_that_is_off_in_any_mode_is_not_forced_on():
+    def forward(self, x):
+        y = F.dropout(x, 0.5, self.training)
+        y = F.dropout(y, 0.3, training=False)
+        return (y, y) if self.training else y
+
+    assert_moments(Function(forward).eval(), X, X.square())
+
+
+def keeps_in_a_global(module, args, y):
+    global KEPT
+    KEPT = F.dropout(y, 0.5, WATCHED.training)  # noqa: F821
+
+
+def test_select_reads_what_hooks_keep(monkeypatch):
+    class Recorder(Owner):
+        def hook(self, module, args, y):
+            self.kept = super().hook(module, args, y)
+
+    model = nn.Sequential(nn.Identity(), nn.Dropout(0.1)).eval()
+    monkeypatch.setitem(globals(), "WATCHED", model)
+    model[0].register_forward_hook((recorder := Recorder(model)).hook)
+    model[0].register_forward_hook(keeps_in_a_global)
+    avp_fx.stochastic(model)(X)
+    assert recorder.kept.shape == X.shape
+    torch.testing.assert_close(
+        avp_fx.transform(model, select=lambda _: recorder.kept + KEPT)(X).var, 2 * X.square()
+    )
+
+
 def test_functional_rrelu():
     slopes = (F.rrelu, torch.rrelu, lambda x, *rest: F.rrelu_(x.clone(), *rest))
     model = Each(Function(lambda self, x, f=f: f(x, 0.0, 1.0, self.training)) for f in slopes)
@@ -126,7 +158,9 @@ def test_noise_in_a_loop_operator_is_refused():
         def body(count, x):
             return count + 1, F.dropout(x, 0.5, self.training) * 1
 
-        return torch.while_loop(lambda count, x: count < 2, body, (torch.tensor(0), x))[1] + F.dropout(x, 0.01)
+        return torch.while_loop(lambda count, x: count < 2, body, (torch.tensor(0), x))[1] + F.dropout(
+            x, 0.01
+        )
 
     with pytest.raises(avp_fx.CaptureError, match=r"inside while_loop.*test_hidden_noise"):
         avp_fx.transform(Function(forward).eval())(X)

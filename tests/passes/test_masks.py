@@ -51,7 +51,10 @@ def test_a_rate_gives_what_the_code_would_with_that_rate(written, rate):
         if not rate:
             torch.testing.assert_close((result.mean, result.var), (mask(x, 0.0), 0 * x), msg=name)
         else:
-            assert_agrees(result, torch.func.vmap(lambda x, f=mask: f(x, rate), randomness="different")(x.expand(8000, 3, 2)))
+            assert_agrees(
+                result,
+                torch.func.vmap(lambda x, f=mask: f(x, rate), randomness="different")(x.expand(8000, 3, 2)),
+            )
 
 
 UNCLEAR = {
@@ -68,10 +71,14 @@ UNCLEAR = {
 
 @pytest.mark.parametrize("name", UNCLEAR)
 def test_a_mask_that_cannot_be_read_is_refused(name):
-    with pytest.raises(avp_fx.OptionError, match=r"rates cannot set the mask in module 'sites.0'.*test_masks"):
+    with pytest.raises(
+        avp_fx.OptionError, match=r"rates cannot set the mask in module 'sites.0'.*test_masks"
+    ):
         avp_fx.transform(together([UNCLEAR[name]], 0.2), rates={"sites": 0.0})(torch.ones(2, 4))
 
 
 def test_gaussian_noise_has_no_rate():
     with pytest.raises(avp_fx.OptionError, match="takes only 0"):
-        avp_fx.transform(together([lambda x, p: x + torch.randn_like(x)], 0), rates={"sites": 0.3})(torch.ones(2))
+        avp_fx.transform(together([lambda x, p: x + torch.randn_like(x)], 0), rates={"sites": 0.3})(
+            torch.ones(2)
+        )

@@ -106,7 +106,9 @@ def outside_module():
 
 
 CHANGES = {
-    "nested containers": lambda: attribute([{"a": [1.0]}], lambda x: x[0]["a"][0], lambda x: x[0]["a"].insert(0, 2)),
+    "nested containers": lambda: attribute(
+        [{"a": [1.0]}], lambda x: x[0]["a"][0], lambda x: x[0]["a"].insert(0, 2)
+    ),
     "a new key": lambda: attribute({}, lambda x: x.get("gain", 1.0), lambda x: x.update(gain=2.0)),
     "a UserDict": lambda: attribute(UserDict(a=1.0), lambda x: x["a"], lambda x: x.update(a=2.0)),
     "slots": lambda: attribute(Slotted(), lambda x: x.gain, lambda x: setattr(x, "gain", 2.0)),
@@ -114,15 +116,25 @@ CHANGES = {
         SimpleNamespace(), lambda x: getattr(x, "gain", 1.0), lambda x: setattr(x, "gain", 2.0)
     ),
     "an array in place": lambda: attribute(np.ones(2), lambda x: x[0], lambda x: x.fill(2)),
-    "a number in a tensor": lambda: attribute([torch.ones(())], lambda x: x[0].item(), lambda x: x[0].data.add_(1)),
-    "a partial": lambda: attribute(functools.partial(round, 1.25, ndigits=0), lambda x: x(), lambda x: x.keywords.update(ndigits=1)),
+    "a number in a tensor": lambda: attribute(
+        [torch.ones(())], lambda x: x[0].item(), lambda x: x[0].data.add_(1)
+    ),
+    "a partial": lambda: attribute(
+        functools.partial(round, 1.25, ndigits=0), lambda x: x(), lambda x: x.keywords.update(ndigits=1)
+    ),
     "a config replaced": lambda: replaced(SimpleNamespace(a=1.0), lambda x: x.a, SimpleNamespace(a=2.0)),
     "None replaced": lambda: replaced(None, lambda x: 1.0 if x is None else x, torch.full((2,), 2.0)),
     "a closure": closure,
     "a default": default,
     "a function's attribute": function_attribute,
-    "a helper's global": lambda: (scaled(lambda _: helper()), lambda patch: patch.setitem(globals(), "GAIN", 2.0)),
-    "a helper": lambda: (scaled(lambda _: helper()), lambda patch: patch.setitem(globals(), "helper", lambda: 2)),
+    "a helper's global": lambda: (
+        scaled(lambda _: helper()),
+        lambda patch: patch.setitem(globals(), "GAIN", 2.0),
+    ),
+    "a helper": lambda: (
+        scaled(lambda _: helper()),
+        lambda patch: patch.setitem(globals(), "helper", lambda: 2),
+    ),
     "a class attribute": lambda: of_a_class("gain", 2.0),
     "a method": lambda: of_a_class("step", lambda self, x: 2 * x),
     "an override": lambda: of_a_class("forward", lambda self, x: 2 * x),
@@ -131,7 +143,7 @@ CHANGES = {
     "a computed name": computed_name,
     "the table of hooks": hooks_replaced,
     "a module outside": outside_module,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -192,7 +204,9 @@ def test_what_the_model_writes_costs_no_capture_until_it_matters():
 
 def test_stochastic_finds_noise_that_is_switched_on_later():
     settings = {"noisy": False}
-    view = avp_fx.stochastic(Function(lambda self, x: F.dropout(x) if self.training and settings["noisy"] else x))
+    view = avp_fx.stochastic(
+        Function(lambda self, x: F.dropout(x) if self.training and settings["noisy"] else x)
+    )
     assert torch.equal(view(X), X)
     settings["noisy"] = True
     assert not torch.equal(view(X), X)
@@ -227,7 +241,9 @@ def test_only_declared_keywords_are_selects():
 def test_an_outer_compile_follows_select_and_its_keywords():
     torch.compiler.reset()
     config, labels = SimpleNamespace(gains=[1.0]), torch.tensor([0, 1, 0])
-    net = avp_fx.transform(nn.Dropout(0.5), select=lambda y, *, labels: config.gains[0] * of_label(y, labels=labels))
+    net = avp_fx.transform(
+        nn.Dropout(0.5), select=lambda y, *, labels: config.gains[0] * of_label(y, labels=labels)
+    )
     compiled = torch.compile(lambda x, y: net(x, labels=y).mean, fullgraph=True, backend="eager")
     compiled(X, labels)
     with torch.compiler.set_stance("fail_on_recompile"):
