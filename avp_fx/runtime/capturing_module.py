@@ -78,6 +78,11 @@ class CapturingModule(Stored, private.Findable):
     def use(self, snapshot: nn.Module | None) -> None:
         vars(self).update(snapshot=snapshot, cache=_Cache())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("model", "select", "rates") and "cache" in vars(self):
+            self.use(self.snapshot)
+
     def __getstate__(self) -> dict[str, Any]:
         """Captures cannot be copied or pickled, so a copy makes its own."""
         return super().__getstate__() | {"cache": None}

@@ -51,13 +51,28 @@ class Stochastic(Stored, private.Findable):
 
     def _modes(self, args: Any, kwargs: Any) -> Modes:
         leaves, spec = pytree.tree_flatten((args, kwargs))
-        key = spec, tuple(leaf if isinstance(leaf, bool | str | None) else type(leaf) for leaf in leaves)
+        kinds = (
+            Tensor if isinstance(x, Tensor) else x if isinstance(x, bool | str | None) else type(x)
+            for x in leaves
+        )
+        key = spec, tuple(kinds)
+        if any(map(private.is_fake, leaves)):
+            return self._found[key][1] if key in self._found else self._modes_in_a_trace(args, kwargs)
         if key not in self._found or self._found[key][0].changed():
             modes = modes_for(self, args, kwargs)
             inputs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
             rehearsal = Rehearsal(plain(self), modes.training, on_copies(*inputs))
             self._found[key] = Watch(rehearsal, rehearsal.observed()), modes
         return self._found[key][1]
+
+    def _modes_in_a_trace(self, args: Any, kwargs: Any) -> Modes:
+        modes = modes_for(self, args, kwargs)
+        if modes.rejected:
+            raise CaptureError(
+                f"The noise of {', '.join(modes.rejected)} cannot be found during a trace. Give transform "
+                "the model without the stochastic view inside it, or call the view before you export it."
+            )
+        return modes
 
     def train(self, mode: bool = True) -> "Stochastic":
         return self

@@ -2,10 +2,12 @@
 
 import ctypes
 import inspect
+import os
 import sys
 import weakref
 from collections import UserDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Set
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial, partialmethod
 from operator import is_
@@ -114,6 +116,9 @@ class Survey:
         self._visit(private.GLOBAL_HOOKS, _Place("global hooks"))
         for code, table in reads.ran.items():
             self._globals(code, table)
+        if reads.names & {"environ", "getenv"}:
+            variables = sorted(filter(str.isupper, reads.names))
+            self.found["environment"] += [self.tripwire.reading(name, os.environ.get) for name in variables]
         self.tripwire.set()
         self.found[TENSORS] += self.tripwire.layouts
 
@@ -212,6 +217,9 @@ class Survey:
             self._function(value, place)
         elif isinstance(value, weakref.ref):
             self._visit(value(), place)
+        elif isinstance(value, ContextVar):
+            self.tripwire.reading(value, lambda variable: id(_current(variable)))
+            self._visit(_current(value), place)
         elif type(value) in _WRAPPERS:
             for name in _WRAPPERS[type(value)]:
                 self._visit(getattr(value, name), place.at(name))
@@ -283,9 +291,11 @@ class Survey:
     def _python_module(self, module: ModuleType, place: _Place) -> None:
         self.found[place.path].append(module.__name__)
         table, here = vars(module), _Place(module.__name__)
-        is_library = module.__name__ != "__main__" and bytecode.is_installed(
-            table.get("__file__") or __file__
+        file, package = table.get("__file__"), module.__name__.partition(".")[0]
+        is_library = (
+            bytecode.is_installed(file) if file else package in {*sys.builtin_module_names, "torch", "numpy"}
         )
+        is_library = is_library and package != "__main__"
         for name in sorted(self._reads.names & table.keys()):
             value = table[name]
             # A library's state is its own affair, but its functions are sometimes patched.
@@ -322,6 +332,13 @@ class Survey:
 
 def _is_own(code: CodeType, name: str) -> bool:
     return name == "forward" or not bytecode.is_installed(code.co_filename)
+
+
+def _current(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return None
 
 
 def _values(tensor: Tensor) -> Any:

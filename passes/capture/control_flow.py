@@ -24,28 +24,58 @@ def _draws_inside(node: fx.Node) -> Iterator[fx.Node]:
         yield from [inner] if editing.draws(inner) else _draws_inside(inner)
 
 
+def name_bodies(module: fx.GraphModule) -> None:
+    """Export does not say in which module a body's nodes are, so they take that of the operator."""
+    for node in module.graph.nodes:
+        for body in _bodies(node):
+            for inner in (x for x in body.graph.nodes if not x.meta.get("nn_module_stack")):
+                inner.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+                inner.meta["custom"] = {"in a body": True}
+            name_bodies(body)
+
+
+def is_in_a_body(node: fx.Node) -> bool:
+    return "in a body" in node.meta.get("custom", {})
+
+
 def expose_branches(module: fx.GraphModule) -> None:
-    """Computes both sides of each `cond` that holds noise, and refuses noise in any other body."""
-    while node := next((x for x in module.graph.nodes if any(_draws_inside(x))), None):
-        if node.target is not torch.ops.higher_order.cond or not _is_chosen_by_where(node):
+    """Takes each `cond` that holds or meets noise apart, and refuses noise inside any other body."""
+    graph = module.graph
+    name_bodies(module)
+    while node := next(filter(_is_open_branch, graph.nodes), None):
+        predicate, bodies = editing.value(node.args[0]), _bodies(node)
+        if isinstance(predicate, Tensor):
+            sides = zip(*(_inlined(body, node) for body in bodies), strict=True)
+            editing.replace(node, [editing.emit(node, _chosen, node.args[0], *side) for side in sides])
+        else:
+            # A condition on sizes, which the capture assumes from here on.
+            editing.replace(node, _inlined(bodies[not predicate], node))
+        editing.tidy(graph)
+    for node in graph.nodes:
+        if any(_draws_inside(node)):
             raise CaptureError(
                 f"Noise is drawn inside {editing.origin_name(node)} {editing.whereabouts(node)}, where it "
                 "cannot be followed. Write that part as a Python loop or with torch.where. "
                 "avp_fx.stochastic(model) samples the model as it is."
             )
-        sides = zip(*(_inlined(body, node) for body in _bodies(node)), strict=True)
-        editing.replace(node, [editing.emit(node, _chosen, node.args[0], *side) for side in sides])
-    module.graph.eliminate_dead_code()
-    module.delete_all_unused_submodules()
+        if node.op == "get_attr":
+            node.meta.setdefault("val", None)
 
 
-def _is_chosen_by_where(node: fx.Node) -> bool:
+def _is_open_branch(node: fx.Node) -> bool:
+    is_noisy = node.target is torch.ops.higher_order.cond and (
+        editing.is_random(node) or any(_draws_inside(node))
+    )
+    return is_noisy and (not isinstance(editing.value(node.args[0]), Tensor) or _has_like_sides(node))
+
+
+def _has_like_sides(node: fx.Node) -> bool:
     def shapes(body: fx.GraphModule) -> list[Any]:
         results = editing.value(private.pytree.tree_leaves(body.graph.output_node().args))
         return [[*map(private.expression, x.shape)] if isinstance(x, Tensor) else x for x in results]
 
     first, second = map(shapes, _bodies(node))
-    return isinstance(editing.value(node.args[0]), Tensor) and first == second
+    return first == second
 
 
 def _inlined(body: fx.GraphModule, node: fx.Node) -> list[fx.Node]:
@@ -57,7 +87,6 @@ def _inlined(body: fx.GraphModule, node: fx.Node) -> list[fx.Node]:
         if inner.op not in ("placeholder", "output"):
             copy = copies[inner]
             copy.meta = editing.provenance(node) | {"origin": editing.origin_name(inner)} | copy.meta
-            copy.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
             if inner.op == "get_attr":
                 copy.target = copy.name
                 setattr(graph.owning_module, copy.name, getattr(body, str(inner.target)))

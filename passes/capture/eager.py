@@ -45,6 +45,15 @@ def default_generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
+def stream_state() -> list[Tensor]:
+    return [generator.get_state() for generator in default_generators()]
+
+
+def has_drawn_since(state: list[Tensor]) -> bool:
+    with private.untraced():
+        return not all(map(torch.equal, stream_state(), state))
+
+
 def foreign_state() -> Any:
     numpy = sys.modules.get("numpy")
     return random.getstate(), numpy and [str(part) for part in numpy.random.get_state()]

@@ -24,7 +24,7 @@ from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
-from avp_fx.passes.capture.generators import SeededDraws, seeded_states
+from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.observing import Observation, Rehearsal
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
@@ -160,6 +160,7 @@ def capture(
     output.args = ([node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT],)
     private.resume_guards([node.meta["val"] for node in module.graph.find_nodes(op="placeholder")])
     editing.tidy(module.graph)
+    require_open_draws(module, observation)
     expose_branches(module)
 
     constants = {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}

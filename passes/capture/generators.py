@@ -4,12 +4,13 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import bytecode, private
 from avp_fx.core.errors import CaptureError
 from avp_fx.core.private import pytree
+from avp_fx.passes import editing
 from avp_fx.passes.capture.eager import (
     advance_foreign,
     default_generators,
@@ -66,6 +67,17 @@ def _require_torchs_generators(rehearsal: Rehearsal, observation: Observation) -
             f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) draws noise from Python's or NumPy's "
             "generator, which capture cannot see. Draw it with torch.rand or torch.randn."
         )
+
+
+def require_open_draws(module: fx.GraphModule, observation: Observation) -> None:
+    """A custom operator that draws, and that export keeps whole, would pass for a fixed function."""
+    kept = {str(editing.family(node)) for node in module.graph.nodes}
+    for name, line in observation.opaque_draws.items():
+        if name in kept:
+            raise CaptureError(
+                f"The operator {name} ({line}) draws noise inside, where capture cannot see it. Draw it "
+                "outside and pass it in. avp_fx.stochastic(model) samples the model as it is."
+            )
 
 
 class SeededDraws(TorchFunctionMode):

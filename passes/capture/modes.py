@@ -26,8 +26,10 @@ from avp_fx.passes.capture.eager import (
     calling_line,
     foreign_state,
     generators_kept,
+    has_drawn_since,
     is_draw,
     is_same,
+    stream_state,
 )
 
 _NOISY: tuple[type, ...] = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -130,6 +132,8 @@ class _Trial(EagerRun):
     side_effect: str = ""
     foreign_draws: bool = False
     output: Any = None
+    stream: list[Tensor] = field(default_factory=list)
+    """The generators' states after the last draw that was seen."""
 
     def seen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (switch := _SWITCHES.get(func)) is not None:
@@ -144,8 +148,10 @@ class _Trial(EagerRun):
                 self.off[owner, line] += 1
                 self.strays |= {line} if callers and callers[0] not in self.clones else set()
         elif is_draw(func):
+            self.count_unseen_draws()
             self.draws += 1
             drawn = func(*args, **kwargs)
+            self.stream = stream_state()
             self.coins += [drawn] if isinstance(drawn, Tensor) and drawn.numel() == 1 else []
             return drawn
         result = func(*args, **kwargs)
@@ -156,6 +162,10 @@ class _Trial(EagerRun):
                 # As LayerDrop does. No graph can hold that, and it is not dropout.
                 self.draws, self.side_effect = self.draws - 1, "it branches on a random number"
         return result
+
+    def count_unseen_draws(self) -> None:
+        """Such as those of a scripted function, which show only in the generator's state."""
+        self.draws += has_drawn_since(self.stream)
 
     @property
     def noise(self) -> float:
@@ -175,7 +185,13 @@ def _tried(model: nn.Module, training: set[type], call: Callable[[Clone], Any]) 
     tables = {id(private.tables(module)[1]) for module in clone.originals}
     buffers = [(table, name, buffer) for table, name, buffer in clone.copies if id(table) in tables]
     trial, before = _Trial(clone.originals), foreign_state()
-    trial.output = trial.run(lambda: call(clone))
+
+    def counted() -> None:
+        trial.stream = stream_state()
+        trial.output = call(clone)
+        trial.count_unseen_draws()
+
+    trial.run(counted)
     trial.foreign_draws = foreign_state() != before
     if not all(is_same(table[name], buffer) for table, name, buffer in buffers):
         trial.side_effect = "it updates a buffer"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from avp_fx.core import bytecode
+from avp_fx.core import bytecode, private
 from avp_fx.core.cloning import Clone
 from avp_fx.core.private import pytree
 from avp_fx.core.rebinding import original_globals
@@ -20,8 +20,10 @@ from avp_fx.passes.capture.eager import (
     calling_line,
     default_generators,
     generators_kept,
+    has_drawn_since,
     is_draw,
     name_of,
+    stream_state,
 )
 from avp_fx.passes.capture.modes import is_switched_on
 
@@ -51,6 +53,8 @@ class Observation(EagerRun):
         """Two runs with equal calls give the same graph."""
         self.draws: list[Draw] = []
         """Those that do not just continue PyTorch's own stream."""
+        self.opaque_draws: dict[str, str] = {}
+        """The custom operators that drew noise inside, and the lines that called them."""
         self._run = 0
         self._places: dict[int, int] = {}
         self._originals = {id(table[name]): original for table, name, original in clone.copies}
@@ -77,7 +81,10 @@ class Observation(EagerRun):
             self.calls.append((name, *kwargs, self._described((*args, *kwargs.values()), name)))
             if is_draw(func) or is_switched_on(func, args, kwargs):
                 self._note_draw(kwargs.get("generator"), not is_draw(func))
+        before = stream_state() if _is_custom(func) else None
         result = func(*args, **kwargs)
+        if before and has_drawn_since(before):
+            self.opaque_draws[str(getattr(func, "overloadpacket", func))] = calling_line()
         for x in result if isinstance(result, tuple | list) else (result,):
             if isinstance(x, Tensor) and id(self._originals.get(id(x), x)) not in self.tensors:
                 self._places[id(x)] = len(self.calls)
@@ -104,6 +111,14 @@ class Observation(EagerRun):
     def _note_draw(self, generator: torch.Generator | None, is_dropout: bool) -> None:
         if (generator := generator or reseeded_default()) is not None:
             self.draws.append(Draw(state_of(generator), self._run, is_dropout, calling_line()))
+
+
+def _is_custom(func: Any) -> bool:
+    if not isinstance(func, private.Operator) or torch.Tag.nondeterministic_seeded in getattr(
+        func, "tags", ()
+    ):
+        return False
+    return not str(func).startswith(("aten.", "avp_fx."))
 
 
 def reseeded_default() -> torch.Generator | None:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from avp_fx.core.errors import NoNoiseError, OptionError
 from avp_fx.passes import editing
+from avp_fx.passes.capture.control_flow import is_in_a_body, name_bodies
 from avp_fx.passes.capture.masks import Masks
 from avp_fx.passes.editing import arguments, aten, emit, family, is_random, replace, substitute, tidy
 from avp_fx.rules.attention import ATTENTION, attention
@@ -33,6 +34,12 @@ class Rates:
         if path == "input" and not editing.module_path(node):
             # A wildcard is meant for the model's own sites.
             matches = [pattern for pattern in matches if pattern == path]
+        deeper = [x for x in self._rates if x not in matches and ("*" in x or x.startswith(f"{path}."))]
+        if is_in_a_body(node) and deeper:
+            raise OptionError(
+                f"rates cannot tell whether {deeper[0]!r} matches the noise in the torch.cond of {path!r}. "
+                "Change the rate in the model, or name each site in full, as the plan does."
+            )
         self._unused -= {pattern for pattern in matches if has_rate or not self._rates[pattern]}
         self._seen[path] = None
         return self._rates[matches[-1]] if matches else None
@@ -47,6 +54,7 @@ class Rates:
 
 def expose_dropout(root: fx.GraphModule, rates: Rates) -> None:
     """Runs before functionalisation, which would lose the dropout inside fused operators."""
+    name_bodies(root)
     for module in root.modules():
         if not isinstance(module, fx.GraphModule):
             continue

@@ -214,3 +214,18 @@ def test_a_sample_of_the_users_code_changes_nothing():
     before = copy.deepcopy((model.count, x))
     avp_fx.transform(model, example_inputs=x).cache.latest.state.captured.sample([x])
     torch.testing.assert_close((model.count, x), before)
+
+
+@torch.library.custom_op("avp_tests::noisy", mutates_args=())
+def noisy_operator(x: torch.Tensor) -> torch.Tensor:
+    return F.dropout(x)
+
+
+noisy_operator.register_fake(torch.empty_like)
+
+
+def test_noise_inside_a_custom_operator_is_found_and_refused():
+    model = Function(lambda self, x: F.dropout(noisy_operator(x) if self.training else x, 1e-9)).eval()
+    assert not torch.allclose(avp_fx.stochastic(model)(X), X)
+    with pytest.raises(avp_fx.CaptureError, match=r"avp_tests.noisy.*draws noise inside"):
+        avp_fx.transform(model)(X)
