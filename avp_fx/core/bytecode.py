@@ -55,8 +55,8 @@ def names(code: CodeType) -> Names:
     loads = [x for x in instructions if x.opname in _LOADS]
     reads = [x for x in loads if _start(x) not in starts]
     strings = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
-    read = {x.argval for x in reads} | strings
-    own = read, {x.argval for x in reads if x.opname in _VARIABLES}, {x.argval for x in loads + targets}
+    named = {x.argval for x in reads} | strings
+    own = named, {x.argval for x in reads if x.opname in _VARIABLES}, {x.argval for x in loads + targets}
     inner = [names(x) for x in code.co_consts if isinstance(x, CodeType)]
     read, variables, mentioned = (frozenset().union(*group) for group in zip(own, *inner, strict=True))
     return Names(read, variables, mentioned - read)

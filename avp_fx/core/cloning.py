@@ -57,8 +57,9 @@ class Clone:
             if isinstance(forward, FunctionType) and self.rebound(forward) is not forward:
                 attributes.setdefault("forward", MethodType(self.rebound(forward), copied))
             # A Hugging Face decoder would otherwise return its cache, which is no result.
-            if getattr(attributes.get("config"), "use_cache", False) is True:
-                attributes["config"] = copy.copy(attributes["config"])
+            config = attributes.get("config")
+            if not isinstance(config, dict) and getattr(config, "use_cache", False) is True:
+                attributes["config"] = copy.copy(config)
                 attributes["config"].use_cache = False
 
     def with_own_state(self) -> "Clone":
@@ -112,7 +113,7 @@ def snapshot(model: nn.Module) -> nn.Module:
     settings: dict[int, Any] = {}
     for attributes in map(vars, originals):
         for name in attributes.keys() - private.MODULE_INTERNALS:
-            with suppress(TypeError):  # an open file, say
+            with suppress(Exception):  # what cannot be copied is shared
                 if _is_data(attributes[name]):
                     attributes[name] = copy.deepcopy(attributes[name], settings)
     for table in (table for module in originals for table in (*private.tables(module)[:2], vars(module))):

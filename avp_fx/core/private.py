@@ -182,7 +182,9 @@ def shallow_clone(module: nn.Module) -> nn.Module:
     base: Any = Findable if isinstance(module, Findable) else object
     clone = base.__new__(type(module))
     vars(clone).update(vars(module))
-    vars(clone).update({k: v.copy() for k, v in vars(module).items() if isinstance(v, dict | set | list)})
+    copies = {k: v.copy() for k, v in vars(module).items() if isinstance(v, dict | set | list)}
+    # A subclass's copy may be a plain dict, as for Lightning's `hparams`.
+    vars(clone).update({k: v for k, v in copies.items() if type(v) is type(vars(module)[k])})
     vars(clone).pop("_compiled_call_impl", None)
     return clone
 

@@ -107,8 +107,8 @@ class Rebinder:
     def _function(function: FunctionType, rebuilt: Callable[..., Any]) -> Any:
         code = function.__code__
         # A library's globals hold no model, and lead to all the rest of the library.
-        wanted = () if bytecode.is_installed(code.co_filename) else bytecode.names(code).globals
-        wanted = [name for name in wanted if name not in bytecode.assigned_globals(code)]
+        named = () if bytecode.is_installed(code.co_filename) else bytecode.names(code).globals
+        wanted = [name for name in named if name not in bytecode.assigned_globals(code)]
         found = {
             name: table[name] for name in wanted if name in (table := home_of(name, function.__globals__))
         }

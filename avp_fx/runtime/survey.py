@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections import UserDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial, partialmethod
@@ -14,19 +14,18 @@ from operator import is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from avp_fx.core import bytecode, private
 from avp_fx.core.cloning import unwrapped
 from avp_fx.core.rebinding import contents, home_of
 from avp_fx.core.structure import PLAIN
-from avp_fx.passes.capture.observing import Observation
+from avp_fx.passes.capture.observing import memory_of
+from avp_fx.runtime.reads import Reads
 from avp_fx.runtime.tripwire import LAYOUT, Tripwire
 
 TENSORS = "the tensors in the graph"
 _IMMUTABLE = 1 << 8  # the flag of a class whose attributes cannot be set
-_BY_COMPUTED_NAME = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "eval"}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     **dict.fromkeys((partial, partialmethod), ("func", "args", "keywords")),
@@ -40,47 +39,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _MOST_COMPARED_BYTES = 2**16
 # How many objects deep to go; and how deep and wide below an attribute that no code names.
 _DEPTH, _UNNAMED_DEPTH, _UNNAMED_LENGTH = 24, 3, 256
-
-
-class Reads:
-    """What the code of one capture reads."""
-
-    def __init__(
-        self, model: nn.Module, observation: Observation, constants: Collection[Tensor], frozen: bool
-    ) -> None:
-        self.ran, self.tensors, self.frozen = observation.code, observation.tensors, frozen
-        self.numbers, self._lifted = observation.numbers, {_memory(x) for x in constants}
-        for weight in (*model.parameters(), *model.buffers()):
-            # The graph finds it in the model's tables, and one that is replaced should be freed.
-            if not self.is_lifted(weight) and id(weight) not in self.numbers:
-                self.tensors.pop(id(weight), None)
-        self.names: set[str] = {"forward", "__call__"}
-        self.written: set[str] = set()
-        self.computes_names = False
-        self.code: set[CodeType] = set()
-        for code in self.ran:
-            self.follows(code)
-
-    def follows(self, code: CodeType) -> bool:
-        """The user's own functions count even if they did not run, as other sizes may call them."""
-        if code not in self.code and (code in self.ran or not bytecode.is_installed(code.co_filename)):
-            found = bytecode.names(code)
-            self.code.add(code)
-            self.names |= found.read
-            self.written |= found.written
-            self.computes_names |= bytecode.is_users(code.co_filename) and bool(
-                found.read & _BY_COMPUTED_NAME
-            )
-        return code in self.code
-
-    def is_lifted(self, tensor: Tensor) -> bool:
-        """Whether the graph takes it as a constant of its own."""
-        return id(tensor) in self.tensors and _memory(tensor) in self._lifted
-
-
-def _memory(tensor: Tensor) -> int:
-    is_plain = tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter)
-    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,8 +112,8 @@ class Survey:
             self.tripwire.weights(table)
             if any(map(self._is_held, table.values())):
                 self.tripwire.items(table)
-        for table in private.hooks(module):
-            self.tripwire.items(table)
+        for registered in private.hooks(module):
+            self.tripwire.items(registered)
         values = self._attributes(attributes, attributes.keys() - private.MODULE_INTERNALS, place)
         self.tripwire = wires
         hooks = [hook for table in private.hooks(module) for hook in (*table.values(), None)]
@@ -197,15 +155,12 @@ class Survey:
     def _tensor(self, tensor: Tensor, place: _Place) -> None:
         reads = self._reads
         self._tensors[place.path].append(tensor)
-        if id(tensor) not in reads.tensors:
-            self.found[place.path].append(Tensor)
-            return
-        self.found[place.path].append(self.tripwire.reading(tensor, LAYOUT))
-        is_lifted = reads.is_lifted(tensor)
-        if is_lifted or id(tensor) in reads.numbers:
-            self.found[TENSORS] += [place.path, id(tensor), self.tripwire.reading(tensor, _memory)]
-        # Otherwise the graph reads its values in each call, or not at all.
-        if id(tensor) in reads.numbers or (is_lifted and reads.frozen):
+        is_lifted, is_baked = reads.is_lifted(tensor), reads.is_baked(tensor)
+        is_read = is_lifted or id(tensor) in reads.tensors
+        self.found[place.path].append(self.tripwire.reading(tensor, LAYOUT) if is_read else Tensor)
+        if is_lifted or is_baked:
+            self.found[TENSORS] += [place.path, id(tensor), self.tripwire.reading(tensor, memory_of)]
+        if is_baked:
             self.found[TENSORS].append(self.tripwire.reading(tensor, _values))
 
     def _compound(self, value: Any, place: _Place) -> None:
@@ -254,7 +209,9 @@ class Survey:
                 self._visit(self.tripwire.attribute(value, name), place.at(name, name in self._reads.names))
         table = object.__getattribute__(value, "__dict__") if cls.__dictoffset__ else {}
         # Library code, whose names are not followed, reads these.
-        hidden = ("training", *private.TABLES, *private.HOOKS) if isinstance(value, nn.Module) else ()
+        hidden: tuple[str, ...] = (
+            ("training", *private.TABLES, *private.HOOKS) if isinstance(value, nn.Module) else ()
+        )
         hidden = (*hidden, *(table if isinstance(value, UserDict | Mapping) else ()), "__wrapped__")
         for name in (name for name in hidden if name in table):
             self._visit(self.tripwire.entry(table, name), place.at(name))
@@ -343,7 +300,7 @@ def _current(variable: ContextVar[Any]) -> Any:
 
 def _values(tensor: Tensor) -> Any:
     version = private.version(tensor)
-    if not _memory(tensor) or not (
+    if not memory_of(tensor) or not (
         version is None or (tensor.is_cpu and tensor.nbytes <= _MOST_COMPARED_BYTES)
     ):
         return version

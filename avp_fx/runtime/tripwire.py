@@ -38,7 +38,9 @@ class Tripwire:
 
     def items(self, container: Any) -> list[Any]:
         """A dictionary's keys, and then its values."""
-        parts = [container.keys(), container.values()] if isinstance(container, dict) else [container]
+        parts: list[Any] = (
+            [container.keys(), container.values()] if isinstance(container, dict) else [container]
+        )
         if not isinstance(container, tuple | frozenset):
             self.size(container)
             self._collections += parts if container else []

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from avp_fx.passes.capture.observing import Observation, Rehearsal
-from avp_fx.runtime.survey import TENSORS, Reads, Survey
+from avp_fx.runtime.reads import Reads
+from avp_fx.runtime.survey import TENSORS, Survey
 
 
 class Watch:

@@ -107,7 +107,8 @@ def capture(
     model: nn.Module, modes: Modes, call: Call, varying: list[set[int]], select: Select, rates: Rates
 ) -> Captured:
     """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
-    keywords, templates = select_keywords(select), []
+    keywords = select_keywords(select)
+    templates: list[Template] = []
     examples = tuple(_example(tensor) for tensor in call.tensors)
     call = call._replace(tensors=examples)
 

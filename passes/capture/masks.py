@@ -7,7 +7,7 @@ same product is the rescaling.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -50,7 +50,8 @@ class _Factor(NamedTuple):
 
 class Masks:
     def __init__(self, weights: Mapping[fx.Node, Tensor]) -> None:
-        self._weights, self._entry = weights, cache(self._first_entry)
+        self._weights = weights
+        self._entry: Callable[..., Tensor | None] = cache(self._first_entry)
         self._rescalings: set[tuple[fx.Node, int]] = set()
 
     def set_rates(self, rates: Mapping[fx.Node, float]) -> None:
@@ -100,7 +101,7 @@ class Masks:
         ):
             found = self._weights[node].detach()[(0,) * value(node).ndim].cpu()
         elif name in _FILLS or name in _FILLED:
-            found = self._entry(_FILLS.get(name, node.args[-1]), mask, heads)
+            found = self._entry(_FILLS[name] if name in _FILLS else node.args[-1], mask, heads)
         elif name in _MOVES or name in _CASTS or name == aten.copy:
             found = self._entry(node.args[name == aten.copy], mask, heads)
         elif name in _SELECTS or torch.Tag.pointwise in getattr(node.target, "tags", ()):
@@ -184,7 +185,8 @@ class Masks:
             places = range(len(node.args) if name in _PRODUCTS or name in _SELECTS else 1)
             if name not in _PRODUCTS | _SELECTS | _MOVES | _CASTS:
                 return
-            for place, operand in zip(places, node.args, strict=False):
+            operands: Any = node.args
+            for place, operand in zip(places, operands, strict=False):
                 if self._entry(operand) is None:
                     is_divisor = name == aten.div and place
                     is_mask = self._entry(operand, mask, kept) is not None

@@ -49,6 +49,8 @@ class Observation(EagerRun):
         """By id, those that it read and did not make."""
         self.numbers: set[int] = set()
         """The ids of those whose values it may have read in Python."""
+        self.used: set[int] = set()
+        """The ids of those that went into more than plain arithmetic, which export always traces."""
         self.calls: list[Any] = []
         """Two runs with equal calls give the same graph."""
         self.draws: list[Draw] = []
@@ -57,7 +59,10 @@ class Observation(EagerRun):
         """The custom operators that drew noise inside, and the lines that called them."""
         self._run = 0
         self._places: dict[int, int] = {}
-        self._originals = {id(table[name]): original for table, name, original in clone.copies}
+        self._owners: dict[int, list[Tensor]] = {}
+        # Held until the run ends, so that their ids stay their own.
+        copies = [(table[name], original) for table, name, original in clone.copies]
+        self._originals = {id(copy): original for copy, original in copies}
 
         def repeated() -> Any:
             for run in range(runs):
@@ -68,6 +73,7 @@ class Observation(EagerRun):
         with generators_kept(), _profiled(self._entered):
             self.output = self.run(repeated)
         self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
+        self._originals, self._places, self._owners = {}, {}, {}
 
     def _entered(self, frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
@@ -92,15 +98,7 @@ class Observation(EagerRun):
 
     def _described(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
-            value = self._originals.get(id(value), value)
-            if id(value) in self._places:
-                return Tensor, self._places[id(value)]
-            self.tensors[id(value)] = value
-            if name in _VALUE_READS or (
-                value.numel() == 1 and name not in _ARITHMETIC and not value.requires_grad
-            ):
-                self.numbers.add(id(value))
-            return Tensor, str(value.shape), value.dtype
+            return self._tensor(self._originals.get(id(value), value), name)
         if isinstance(value, tuple | list | slice):
             parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
             return [self._described(x, name) for x in parts]
@@ -108,9 +106,30 @@ class Observation(EagerRun):
             return hash(value.tobytes())
         return repr(value) if isinstance(value, PLAIN) else type(value)
 
+    def _tensor(self, tensor: Tensor, name: str) -> Any:
+        is_made = id(tensor) in self._places
+        if not is_made:
+            self.tensors[id(tensor)] = tensor
+            self._owners.setdefault(memory_of(tensor), []).append(tensor)
+            self.used |= set() if name in _ARITHMETIC else {id(tensor)}
+        if name in _VALUE_READS or (name not in _ARITHMETIC and tensor.numel() == 1):
+            # Export reads through a view, too.
+            owners = self._owners.get(memory_of(tensor), ())
+            self.numbers.update(id(x) for x in owners if name in _VALUE_READS or not x.requires_grad)
+        return (Tensor, self._places[id(tensor)]) if is_made else (Tensor, str(tensor.shape), tensor.dtype)
+
     def _note_draw(self, generator: torch.Generator | None, is_dropout: bool) -> None:
         if (generator := generator or reseeded_default()) is not None:
             self.draws.append(Draw(state_of(generator), self._run, is_dropout, calling_line()))
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The address of its storage, which its views share; 0 if it has none."""
+    is_plain = tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter)
+    try:
+        return tensor.untyped_storage().data_ptr() if is_plain else 0
+    except (RuntimeError, NotImplementedError):  # inside vmap
+        return 0
 
 
 def _is_custom(func: Any) -> bool:

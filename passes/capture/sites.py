@@ -34,7 +34,11 @@ class Rates:
         if path == "input" and not editing.module_path(node):
             # A wildcard is meant for the model's own sites.
             matches = [pattern for pattern in matches if pattern == path]
-        deeper = [x for x in self._rates if x not in matches and ("*" in x or x.startswith(f"{path}."))]
+        deeper = [
+            x
+            for x in self._rates
+            if x not in matches and ("*" in x or x.startswith(f"{path}.") or path == "model")
+        ]
         if is_in_a_body(node) and deeper:
             raise OptionError(
                 f"rates cannot tell whether {deeper[0]!r} matches the noise in the torch.cond of {path!r}. "

@@ -31,6 +31,10 @@ class Slotted:
     gain: float = 1.0
 
 
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
 def scaled(gain, **attributes):
     return Function(lambda self, x: x * gain(self), **attributes)
 
@@ -111,6 +115,7 @@ CHANGES = {
     ),
     "a new key": lambda: attribute({}, lambda x: x.get("gain", 1.0), lambda x: x.update(gain=2.0)),
     "a UserDict": lambda: attribute(UserDict(a=1.0), lambda x: x["a"], lambda x: x.update(a=2.0)),
+    "a dict of attributes": lambda: attribute(Attributes(a=1.0), lambda x: x.a, lambda x: x.update(a=2.0)),
     "slots": lambda: attribute(Slotted(), lambda x: x.gain, lambda x: setattr(x, "gain", 2.0)),
     "a new attribute": lambda: attribute(
         SimpleNamespace(), lambda x: getattr(x, "gain", 1.0), lambda x: setattr(x, "gain", 2.0)
@@ -169,6 +174,13 @@ def test_a_tensor_that_select_reads_is_followed(frozen):
     assert frozen or net.plan is plan
     weights = torch.tensor([1.0, 0.0])
     torch.testing.assert_close(net(X).var, X[:, 0].square())
+
+
+def test_a_number_from_a_tensor_that_the_graph_holds_too():
+    gains = torch.ones(2)
+    net = avp_fx.transform(nn.Dropout(0.5), select=lambda y: y * gains * gains[0].item(), example_inputs=X)
+    gains.mul_(2)
+    torch.testing.assert_close(net(X).mean, 4 * X)
 
 
 def test_a_frozen_module_has_settings_of_its_own():
