@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from avp_fx.api.labels import could_label
 from avp_fx.core.cloning import unwrapped
 from avp_fx.core.errors import OptionError
+from avp_fx.core.keywords import select_keywords
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import PLAIN
 from avp_fx.results.result import Moments
 from avp_fx.runtime.capturing_module import CapturingModule
 from avp_fx.runtime.noisy_view import plain, require_module
-from avp_fx.runtime.trial import plain_outputs
+from avp_fx.runtime.plain_run import plain_outputs
 
 Items = Mapping[Any, Any]
 _LABEL_KEYS = ("labels", "label", "target", "y", "targets", "label_ids")
@@ -59,9 +60,9 @@ class Interface:
         self.takes_any_count = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self.takes_any_name = any(p.kind == p.VAR_KEYWORD for p in parameters)
         select = net.select if isinstance(net, CapturingModule) else None
-        self.selects = {p.name: p for p in _parameters(select) if p.kind == p.KEYWORD_ONLY}
+        self.selects = select_keywords(select)
         self.needs_labels = needs_labels
-        self.wants_labels = needs_labels or any(p.default is p.empty for p in self.selects.values())
+        self.wants_labels = needs_labels or any(self.selects.values())
 
     def arguments(self, roles: Roles, items: Items) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = tuple({k: items[k] for k in key} if type(key) is tuple else items[key] for key in roles.args)
@@ -269,7 +270,7 @@ def _with_labels(interface: Interface, roles: Roles, items: Items, rest: list[An
     selected = {name: name for name in interface.selects if name in items}
     unmatched = [name for name in interface.selects if name not in selected]
     takers = [name for name in unmatched if _names_labels(name)]
-    missing = [name for name in unmatched if interface.selects[name].default is Parameter.empty]
+    missing = [name for name in unmatched if interface.selects[name]]
     if not takers and len(missing) == 1 and 0 in items:
         takers = missing
     labels = (

@@ -21,7 +21,7 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.sites import Rates
 from avp_fx.results.result import Moments
 from avp_fx.runtime.noisy_view import modes_for, plain, require_module
-from avp_fx.runtime.rehearsal import affordable
+from avp_fx.runtime.sizing import affordable
 from avp_fx.runtime.watching import Watch
 
 # Export and tracing keep global state.
@@ -136,7 +136,7 @@ class CapturingModule(Stored, private.Findable):
         key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
         found = cache.by_shapes.get(key)
         if found is None or found[0].is_stale():
-            with _capturing():
+            with capturing():
                 entry = self._entry(call)
                 cache.latest = entry.program
                 if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
@@ -162,11 +162,12 @@ class CapturingModule(Stored, private.Findable):
         model = plain(self.source)
         require_module(model)
 
-        def captured_with(modes: Modes, call: Call) -> Captured:
-            return capture(model, modes, call, varying, self.select, Rates(self.rates))
+        def captured_with(modes: Modes, call: Call, few_rows: Call | None = None) -> Captured:
+            return capture(model, modes, call, varying, self.select, Rates(self.rates), few_rows)
 
-        modes = self.modes(affordable(model, call, getattr(self, "options", None), captured_with))
-        captured = captured_with(modes, call)
+        tried = affordable(model, call, getattr(self, "options", None), captured_with)
+        modes = self.modes(tried)
+        captured = captured_with(modes, call, None if tried is call else tried)
         on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
@@ -203,7 +204,7 @@ def _traced_entry(identity: int, *arguments: Any) -> int:
     net: CapturingModule = private.found_by_id(identity)
 
     def find() -> int:
-        with _capturing():
+        with capturing():
             entry = net._entry(as_call(*structure.from_constants(*arguments)))
             entry.portable, net.cache.latest = entry.program.portable, entry.program
         net.cache.traced.append(entry)
@@ -222,7 +223,7 @@ def _untraced(function: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def _capturing() -> Iterator[None]:
+def capturing() -> Iterator[None]:
     with _CAPTURING, torch.inference_mode(False), private.any_batch_size(), ExitStack() as after:
         # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
         after.callback(gc.enable if gc.isenabled() else gc.disable)

@@ -1,7 +1,6 @@
 """One capture, taken through the passes, and ready to run."""
 
 import copy
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -23,7 +22,7 @@ from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
-from avp_fx.runtime.capturing_module import _capturing as capturing
+from avp_fx.runtime.capturing_module import capturing
 from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.verification.trial import Sample
 from avp_fx.runtime.verification.verdict import verified
@@ -43,7 +42,7 @@ class Propagator:
         self.random = list(map(is_random, state.prefix.outputs))
         has_values = not any(x.is_meta or private.is_fake(x) for x in (*call.tensors, *state.captured.weights()))
         self._unverified = call.tensors if state.options.verifies and has_values else None
-        self._refusal, self._verifying = "", threading.Lock()
+        self._refusal = ""
 
     def _adopt(self, state: Compilation) -> None:
         self.state, self._runner = state, Runner(state, self._compiles)
@@ -52,7 +51,7 @@ class Propagator:
 
     def verify(self, tensors: Sequence[Tensor] | None = None, results: Any = None) -> None:
         """Once: on a call and its results, or else on the call that was captured."""
-        with self._verifying:
+        with capturing():
             if self._unverified is not None:
                 self._refusal = self._verdict(self._unverified if tensors is None else tensors, results)
                 self._unverified = None
@@ -68,8 +67,7 @@ class Propagator:
         if decision is not self.state.decision:
             state = copy.copy(self.state)
             state.decision, state.bfloat16 = decision, False
-            with capturing():
-                self._adopt(run_passes(state, start="rewrite"))
+            self._adopt(run_passes(state, start="rewrite"))
         return ""
 
     @cached_property

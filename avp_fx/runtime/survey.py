@@ -71,7 +71,11 @@ class Survey:
         for module, path in self._tree.values():
             self._own_module(module, _Place(path))
         self._visit(select, _Place("select"))
-        self._visit(private.GLOBAL_HOOKS, _Place("global hooks"))
+        for registered in private.GLOBAL_HOOKS:
+            self.tripwire.items(registered)
+            # Those of PyTorch's own tools, such as its counter of operations, only look on.
+            for hook in (x for x in registered.values() if not _is_pytorchs(x)):
+                self._visit(hook, _Place("global hooks"))
         for code, table in reads.ran.items():
             self._globals(code, table)
         if reads.names & {"environ", "getenv"}:
@@ -285,6 +289,10 @@ class Survey:
             if name in table:
                 place = _Place(f"{table.get('__name__')}.{name}")
                 self._visit(self.tripwire.entry(table, name), place)
+
+
+def _is_pytorchs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.utils.")
 
 
 def _is_own(code: CodeType, name: str) -> bool:

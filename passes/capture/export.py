@@ -104,9 +104,18 @@ class _Flat(nn.Module):
 
 
 def capture(
-    model: nn.Module, modes: Modes, call: Call, varying: list[set[int]], select: Select, rates: Rates
+    model: nn.Module,
+    modes: Modes,
+    call: Call,
+    varying: list[set[int]],
+    select: Select,
+    rates: Rates,
+    few_rows: Call | None = None,
 ) -> Captured:
-    """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix."""
+    """`varying` lists, for each tensor of the call, the axes whose size the graph should not fix.
+
+    Eager runs take `few_rows` in place of a call that is too large for them.
+    """
     keywords = select_keywords(select)
     templates: list[Template] = []
     examples = tuple(_example(tensor) for tensor in call.tensors)
@@ -123,7 +132,8 @@ def capture(
         templates[:] = [template]
         return results
 
-    rehearsal = Rehearsal(model, modes.training, lambda clone: run(clone, [x.clone() for x in examples]))
+    rehearsed = examples if few_rows is None else tuple(map(_example, few_rows.tensors))
+    rehearsal = Rehearsal(model, modes.training, lambda clone: run(clone, [x.clone() for x in rehearsed]))
     observation = rehearsal.observed()
     seeded = seeded_states(rehearsal, observation)
     draws = partial(SeededDraws, seeded) if observation.draws else nullcontext

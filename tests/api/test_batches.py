@@ -127,7 +127,7 @@ def test_a_lone_batch_is_a_loader_and_a_data_set_is_not():
 
 def test_select_is_given_the_labels_and_the_keys_that_it_names():
     net = avp_fx.transform(Masked(), select=lambda out, *, labels, weight=None: out)
-    assert read(net, [(X, Y, INDEX)])[0].keywords == {"labels": Y}
+    torch.testing.assert_close(read(net, [(X, Y, INDEX)])[0].keywords, {"labels": Y})
     assert read(net, [{"x": X, "target": Y, "weight": MASK}])[0].selected == {"labels": Y, "weight": MASK}
     with pytest.raises(avp_fx.OptionError, match="select takes labels"):
         read(net, [X])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from avp_fx.core import private
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import Compilation
@@ -40,18 +41,28 @@ class Trial:
 
     def __init__(self, state: Compilation, sample: Sample, tensors: Sequence[Tensor], rows: int | None) -> None:
         self._state, self._sample, self.count = state, sample, 0
-        batch = None if rows is None else batch_of(state.module)
+        self._accepts = private.shape_guard(state.captured.inputs)
+        batch = batch_of(state.module)
         examples = state.captured.inputs, value(state.prefix.outputs)
         self._inputs, self._outputs = ([None if batch is None else axis_of(batch, x) for x in group] for group in examples)
-        sizes = [x.shape[axis] for x, axis in zip(tensors, self._inputs, strict=True) if axis is not None]
-        self._stride = -(-sizes[0] // rows) if sizes and rows else 1
-        self.is_whole = not sizes or None in self._outputs
+        size = next((x.shape[a] for x, a in zip(tensors, self._inputs, strict=True) if a is not None), 0)
+        self._stride = max(1, size // rows) if rows else 1
+        self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
+        self.is_whole = not (rows and size) or None in self._outputs or not self.takes(1)
         if self.is_whole:
             self._inputs, self._outputs = [None] * len(self._inputs), [None] * len(self._outputs)
-        self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
-        self.share = 1.0 if self.is_whole else len(range(0, sizes[0], self._stride)) / sizes[0]
+            self.tensors = [x.detach() for x in tensors]
+        self.share = 1.0 if self.is_whole else len(range(0, size, self._stride)) / size
         """Of the call's rows."""
         self._samples: list[list[Tensor]] = [[] for _ in self._outputs]
+
+    def takes(self, count: int) -> bool:
+        """Whether the capture holds for so many copies. The model may branch on its batch size."""
+        return self._accepts(self._repeated([torch.empty(x.shape, device="meta") for x in self.tensors], count))
+
+    def _repeated(self, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
+        pairs = zip(tensors, self._inputs, strict=True)
+        return [x.clone() if axis is None else torch.cat([x] * count, axis).contiguous() for x, axis in pairs]
 
     @property
     def rows(self) -> int:
@@ -62,8 +73,7 @@ class Trial:
 
     def copies(self, count: int) -> list[Tensor]:
         """The rows, `count` times over, in memory that the model may write to."""
-        pairs = zip(self.tensors, self._inputs, strict=True)
-        return [x.clone() if axis is None else torch.cat([x] * count, axis).contiguous() for x, axis in pairs]
+        return self._repeated(self.tensors, count)
 
     def moments(self, results: Sequence[Any], of_call: bool = False, copies: int = 1) -> list[Any]:
         """Thinned means and variances, from the results of the whole call or of `copies` of the rows."""
@@ -81,6 +91,7 @@ class Trial:
         at_once = 1 if self.is_whole else max(1, int(_WORK_AT_ONCE / self.share / self._state.forward.per_row(1)))
         with own_generator(self._state.device, self.count):
             while (copies := min(at_once, count - self.count)) > 0:
+                copies = copies if copies == 1 or self.takes(copies) else 1
                 outputs = self._sample(self.copies(copies))
                 for kept, x, axis in zip(self._samples, outputs, self._outputs, strict=True):
                     stack = x[None] if axis is None else x.unflatten(axis, (copies, -1)).movedim(axis, 0)

@@ -38,7 +38,7 @@ def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], resu
     rows = int(_allowance(state) / (row_work * _USUAL_SAMPLES))
     with suppress(RuntimeError, IndexError, ValueError, AssertionError):
         # A few rows alone may be no valid input, as where another input holds their numbers.
-        trial = Trial(state, sample, tensors, min(max(1, rows), _MOST_ROWS))
+        trial = Trial(state, sample, tensors, min(max(2, rows), _MOST_ROWS))
         ours = _propagated(state, trial) if results is None else trial.moments(results, of_call=True)
         if _passes(state, trial, ours):
             return state.decision
@@ -72,6 +72,8 @@ def _propagated(state: Compilation, trial: Trial, design: Design | None = None, 
 
 def _rows_are_apart(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bool:
     """The part of the model before any noise may mix them, and then copies of a few are no guide."""
+    if not trial.takes(2):
+        return False
     pairs = [pair for pair in zip(ours, _propagated(state, trial, copies=2), strict=True) if pair[0]]
     apart = (((mean - again).square() > 0.1 * var + 1e-6 * mean.square()) for (mean, var), (again, _) in pairs)
     return not any(x.float().mean() > 0.05 for x in apart)

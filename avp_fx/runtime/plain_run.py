@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avp_fx.core.cloning import Clone
 from avp_fx.core.private import TorchDispatchMode, pytree
 from avp_fx.passes.capture.modes import find_modes
 
@@ -17,8 +18,8 @@ class _Finished(BaseException):
 def on_a_clone(model: nn.Module, function: Callable[[nn.Module], Any]) -> Any:
     """The function of a clone with buffers of its own, with dropout at its mean and the generators kept."""
 
-    def first_trial(clone: nn.Module) -> None:
-        raise _Finished(function(clone))
+    def first_trial(clone: Clone) -> None:
+        raise _Finished(function(clone.root))
 
     try:
         find_modes(model, first_trial, {})
