@@ -25,10 +25,11 @@ from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.rewrite import Propagation, rewrite
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
-from avp_fx.passes.simplify import dropout, layers, patterns
+from avp_fx.passes.simplify import dropout, layers, maxima, patterns
 from avp_fx.passes.simplify.decompose import decompose
 from avp_fx.passes.simplify.endings import Ending, find_endings
 from avp_fx.passes.simplify.fuse import fuse
+from avp_fx.passes.simplify.promote import promote
 from avp_fx.passes.simplify.prune import prune
 
 log = logging.getLogger("avp_fx.passes")
@@ -139,6 +140,7 @@ _MOVE_DROPOUT: list[tuple[str, Pass]] = [
 PASSES: list[tuple[str, Pass]] = [
     ("count the forward pass", _count_forward),
     ("detach endings", _detach_endings),
+    ("promote", _on_graph(promote)),
     ("skip copies", _on_nodes(patterns.skip_identity)),
     ("share repeats", _on_graph(share_repeats, among=is_random)),
     ("prune", _on_graph(prune)),
@@ -151,6 +153,8 @@ PASSES: list[tuple[str, Pass]] = [
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
     # The second round sees the chains that the first has fused, and fuses what that frees.
     *_MOVE_DROPOUT * 2,
+    ("maxima", _on_nodes(*maxima.FOR_MOMENTS, method="moments")),
+    ("maxima", _on_nodes(*maxima.FOR_TAYLOR, method="taylor")),
     ("decompose", _on_graph(decompose)),
     ("fuse", _on_graph(fuse)),
     ("analyse", _analyse),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY, root
+from avp_fx.core.numerics import TINY, finite, root
 
 Matched = tuple[Tensor, Tensor, Tensor]
 Polynomial = Sequence[float]
@@ -70,7 +70,8 @@ def piecewise(mean: Tensor, var: Tensor, knots: Sequence[float], pieces: Sequenc
     edges = [standardised(knot - mean, std) for knot in knots]
     first = moment = second = torch.zeros_like(mean)
     for (low, high), expansion in zip(pairwise([None, *edges, None]), expansions, strict=True):
-        residual = [expansion[0] - value, expansion[1] - slope, *expansion[2:]]
+        # A piece that is infinitely far away has no mass.
+        residual = [finite((expansion[0] - value).nan_to_num(0)), expansion[1] - slope, *expansion[2:]]
         terms = [coefficient * std**power for power, coefficient in enumerate(residual)]
         mass = _partial_moments(low, high, 2 * len(terms) - 1, mean)
         first = first + sum(term * mass[i] for i, term in enumerate(terms))

@@ -5,15 +5,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TINY = 1e-30
+FAR = 1e15
 
 
 def root(var: Tensor) -> Tensor:
     return (var + TINY).sqrt()
 
 
-def widened(tensor: Tensor) -> Tensor:
+def finite(t: Tensor) -> Tensor:
+    """Far enough to stand for an infinity, and near enough to be squared."""
+    return t.clamp(-FAR, FAR)
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
     """Half precision can hold neither a small variance nor a large one."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if wide_type(tensor.dtype) == tensor.dtype else tensor.float()
 
 
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -54,7 +54,7 @@ class Rows:
         *front, entries = tensor.shape
         lead = front[: len(front) - len(self.positions)]
         block = [1] * len(self.block) if isinstance(entries, int) and entries == 1 else self.block
-        split = tensor.reshape(*front, *block).movedim(*self._places(len(lead))[::-1])
+        split = tensor.reshape([*front, *block]).movedim(*self._places(len(lead))[::-1])
         if len(self._split) == len(self.parts):
             return split
         return split.expand(*lead, *self._split).reshape(*lead, *self.shape)

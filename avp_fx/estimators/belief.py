@@ -61,6 +61,10 @@ class Belief:
         total = _total([self.diagonal, self.pending, self.held()])
         return self.zeros() if total is None else total
 
+    @property
+    def is_certain(self) -> bool:
+        return self.diagonal is None and self.pending is None and not self.parts
+
     def held(self, push: Map = lambda deviation: deviation) -> Tensor | None:
         return _total(part.variance(push) for part in self.parts.values())
 

@@ -101,7 +101,8 @@ class _GaussRule(NamedTuple):
 
     def given(self, whole: Belief, means: Tensor, rows: Rows) -> Belief:
         """A node's belief on the two sides: their `means`, and the first pass's covariance less t's part."""
-        slope, diagonal = (means[1:] - means[:1]) * rows.scatter(1 / self.gap), whole.diagonal
+        # A masked entry is −∞ on both sides.
+        slope, diagonal = (means[1:] - means[:1]).nan_to_num(0) * rows.scatter(1 / self.gap), whole.diagonal
         if diagonal is not None and whole.held() is None:
             diagonal = torch.maximum(diagonal - slope.square(), diagonal * heuristics.LEAST_SHARE_LEFT)
         side = replace(whole, mean=means, diagonal=diagonal)

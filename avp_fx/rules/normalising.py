@@ -146,9 +146,10 @@ def _centring(weights: Tensor, axis: int) -> tuple[Map, Map]:
 
 def _softmax_moments(x: Random, axis: int, strength: float = 1.0) -> _Softmax:
     log_p = x.mean.log_softmax(axis)
-    p = log_p.exp()
+    # A row that is all masked has a mean of NaN, which the model may yet hide, and no slope.
+    p = log_p.exp().nan_to_num(0)
     if x.first_order:
-        return _Softmax(p, p, x.var, x.var)
+        return _Softmax(log_p.exp(), p, x.var, x.var)
     apart = x.mapped_var(*_centring(p, axis))
     rest = (1 - p).clamp_min(1e-3)
     gap_var = strength * apart / rest.square()
@@ -160,7 +161,7 @@ def _softmax_moments(x: Random, axis: int, strength: float = 1.0) -> _Softmax:
     total = (chance * possible).sum(axis, keepdim=True)
     mean = chance * possible / total
     damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1)
-    return _Softmax(mean, mean * damping, fresh * possible / total.square(), apart)
+    return _Softmax(mean, (mean * damping).nan_to_num(0), (fresh / total.square()).where(possible, 0), apart)
 
 
 @rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)

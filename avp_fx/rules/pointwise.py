@@ -89,8 +89,9 @@ def _pieces(expression: sympy.Expr) -> tuple[list[float], list[sympy.Expr]]:
     folded = sympy.piecewise_fold(expression.rewrite(sympy.Piecewise))
     relations = folded.atoms(sympy.core.relational.Relational)
     knots = sorted({float(at) for r in relations for at in sympy.solve(r.lhs - r.rhs, X)})
-    edges = [knots[0] - 2, *knots, knots[-1] + 2] if knots else [-1, 1]
-    inside = [(low + high) / 2 for low, high in pairwise(edges)]
+    margin = 2 + max(map(abs, knots), default=0) / 2**20
+    edges = [knots[0] - margin, *knots, knots[-1] + margin] if knots else [-1, 1]
+    inside = [low / 2 + high / 2 for low, high in pairwise(edges)]
     return knots, [folded.xreplace({r: r.subs(X, point) for r in relations}) for point in inside]
 
 

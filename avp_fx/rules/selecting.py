@@ -73,14 +73,20 @@ def _tournament(entrants: Sequence[Tensor]) -> Tensor:
     return torch.maximum(_tournament(entrants[:half]), _tournament(entrants[half:])) if half else entrants[0]
 
 
+def paired(x: Tensor, axis: int) -> Tensor:
+    """One round of a tournament. Neighbours meet first: they are the most alike."""
+    if (size := int(x.shape[axis])) == 1:
+        return x
+    pairs = torch.maximum(*(aten.slice.Tensor(x, axis, odd, size - size % 2, 2) for odd in (0, 1)))
+    return torch.cat([pairs, aten.slice.Tensor(x, axis, size - 1, size)], axis) if size % 2 else pairs
+
+
 @decomposition(aten.amax.default, aten.max.default)
 def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     axes = reduced_axes(x, dim)
     for axis in axes:
-        # Neighbours meet first: they are the most alike.
-        while (size := int(x.shape[axis])) > 1:
-            pairs = torch.maximum(*(aten.slice.Tensor(x, axis, odd, size - size % 2, 2) for odd in (0, 1)))
-            x = torch.cat([pairs, aten.slice.Tensor(x, axis, size - 1, size)], axis) if size % 2 else pairs
+        while x.shape[axis] > 1:
+            x = paired(x, axis)
     return x.clone() if keepdim else x.squeeze(axes)
 
 

@@ -16,9 +16,8 @@ import sympy
 from torch import fx
 
 from avp_fx.core import private
-from avp_fx.passes.analysis.binding import Bound
+from avp_fx.passes.analysis.binding import MASK_READERS, Bound
 from avp_fx.passes.editing import value
-from avp_fx.rules.selecting import DROPPED_MAX
 from avp_fx.rules.step import Reads
 
 Shape = tuple[sympy.Expr, ...]
@@ -91,7 +90,9 @@ class Dependence:
         """The noise site whose masks the step reads: itself, or the one before a pool of dropped values."""
         if self.steps[number].kind == "noise":
             return number
-        return max(self.sources[number]) if self.nodes[number].target == DROPPED_MAX else None
+        node = self.nodes[number]
+        reads_masks = node.target in MASK_READERS and node.args[0] is not None
+        return max(self.sources[number]) if reads_masks else None
 
     def _is_independent(self, number: int, axis: int) -> bool:
         """Whether entries at different places along `axis` are independent."""

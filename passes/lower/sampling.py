@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from avp_fx.core.numerics import widened
 from avp_fx.passes.editing import aten, entry, is_random, substitute, tidy, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import split_at_entries
@@ -18,9 +19,18 @@ from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, dropped, mask_shape
 from avp_fx.rules.recurrent import RECURRENT
 from avp_fx.rules.registry import DECOMPOSITIONS
 
+
+def _batch_norm(x: Tensor, *settings: Any) -> Any:
+    """In float32, as PyTorch's kernel: a scale may overflow half precision, or cancel against its shift."""
+    wide = [widened(t) if isinstance(t, Tensor) else t for t in (x, *settings)]
+    result, *statistics = DECOMPOSITIONS[BATCH_NORM](*wide)
+    return result if result.dtype == x.dtype else result.to(x.dtype), *statistics
+
+
 # vmap has no rule for these.
 _DECOMPOSED = (*RECURRENT, ATTENTION, BATCH_NORM, aten.adaptive_avg_pool2d.default)
 _FOR_VMAP: dict[Any, Any] = {op: DECOMPOSITIONS[op] for op in _DECOMPOSED}
+_FOR_VMAP[BATCH_NORM] = _batch_norm
 _FOR_VMAP |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), unpooled)
 
 

@@ -7,7 +7,6 @@ between and no correlation between its branches to track.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from avp_fx.passes import editing
@@ -161,8 +160,6 @@ class _Chain:
     def __call__(self, *values: Any) -> Tensor:
         known = dict(zip(self._inputs, values, strict=True))
         for node, op, args, kwargs in self._calls:
-            if kwargs.get("dtype") in (torch.float16, torch.bfloat16):
-                kwargs = {**kwargs, "dtype": values[0].dtype}
             args, kwargs = fx.node.map_arg((args, kwargs), known.__getitem__)
             known[node] = op(*args, **kwargs)  # type: ignore[operator]
         return known[self._calls[-1][0]]
