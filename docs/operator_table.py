@@ -6,7 +6,7 @@ FAMILIES = {
     "Products and convolutions": ["product"],
     "Sums": ["affine"],
     "Pointwise": ["pointwise", "activations"],
-    "Maxima": ["selecting"],
+    "Maxima": ["selecting", "ranked"],
     "Averages over space": ["resampling"],
     "Normalisation": ["normalising"],
     "Attention and recurrence": ["attention", "recurrent"],

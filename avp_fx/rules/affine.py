@@ -11,7 +11,7 @@ from torch import Tensor
 from avp_fx.core.layout import Map
 from avp_fx.rules.movement import without
 from avp_fx.rules.registry import aten, decomposition, rule
-from avp_fx.rules.step import Random, Refusal, Step, aligned, lead, lifted, linear, randoms, require_fixed
+from avp_fx.rules.step import Random, Step, aligned, lead, lifted, linear, randoms, require_fixed
 
 
 def broadcast_shape(*arguments: Any) -> Sequence[int]:
@@ -32,25 +32,43 @@ def weighted_sum(*terms: tuple[Any, Any]) -> Step:
     shape = broadcast_shape(*(part for term in terms for part in term))
     varying = [(weight, x, broadcaster(x, shape)) for weight, x in terms if isinstance(x, Random)]
 
-    def weighted(power: int) -> Map:
+    def weighted(factor: Map) -> Map:
         def apply(*values: Tensor) -> Tensor:
-            terms = zip(varying, values, strict=True)
-            parts = [scaled(fit(t), w if power == 1 else w * w) for (w, _, fit), t in terms]
+            parts = [scaled(fit(t), factor(w)) for (w, _, fit), t in zip(varying, values, strict=True)]
             return sum(parts[1:], parts[0])
 
         return apply
 
     def mean(*means: Tensor) -> Tensor:
-        return sum((scaled(x, w) for w, x in terms if not isinstance(x, Random)), weighted(1)(*means))
+        fixed = (scaled(x, w) for w, x in terms if not isinstance(x, Random))
+        return sum(fixed, weighted(lambda w: w)(*means))
 
     operands = [x for _, x, _ in varying]
-    return linear(operands, [aligned(x) for x in operands], weighted(1), weighted(2), mean)
+    push, spread = weighted(_slope), weighted(lambda w: _slope(w) * _slope(w))
+    return linear(operands, [aligned(x) for x in operands], push, spread, mean)
+
+
+def _slope(weight: Any) -> Any:
+    """An infinite weight shows in the mean. In a deviation it would reach past a mask that hides it."""
+    if isinstance(weight, Tensor):
+        return weight.nan_to_num(0, 0, 0)
+    return float(weight) if isinstance(weight, int) else weight
 
 
 rule(aten.add.Tensor, aten.add.Scalar)(lambda a, b, alpha=1: weighted_sum((1, a), (alpha, b)))
 rule(aten.sub.Tensor, aten.sub.Scalar)(lambda a, b, alpha=1: weighted_sum((1, a), (-alpha, b)))
 rule(aten.rsub.Tensor, aten.rsub.Scalar)(lambda a, b, alpha=1: weighted_sum((-alpha, a), (1, b)))
 rule(aten.neg.default)(lambda x: weighted_sum((-1, x)))
+
+
+@decomposition(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _unrounded(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
+    return a / b if rounding_mode is None else NotImplemented
+
+
+@decomposition(aten.addbmm.default)
+def _addbmm(offset: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    return torch.addmm(offset, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 @rule(aten.where.self)
@@ -72,8 +90,8 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
     return linear(operands, reads, chosen(False), chosen(False), chosen(True), adds_operands=False)
 
 
-_FILLS = aten.masked_fill.Scalar, aten.masked_fill.Tensor
-rule(*_FILLS, pointwise=True)(lambda x, mask, value: _where(mask, value, x))
+rule(aten.masked_fill.Scalar, pointwise=True)(lambda x, mask, value: _where(mask, value, x))
+decomposition(aten.masked_fill.Tensor, pointwise=True)(lambda x, mask, value: value.to(x).where(mask, x))
 
 
 def weighted_along(weights: Tensor, axis: int, keepdim: bool = False) -> tuple[Map, Map]:
@@ -86,13 +104,10 @@ def reduced_axes(x: Random | Tensor, dims: int | Sequence[int] | None) -> list[i
 
 
 def _sum(average: bool, x: Random, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Step:
-    if dtype is not None and not dtype.is_floating_point:
-        raise Refusal(f"a random value is cast to {dtype}, which has no derivative")
     axes = reduced_axes(x, dim)
-    wide = dtype and torch.promote_types(dtype, torch.float32)
 
     def push(t: Tensor) -> Tensor:
-        return (t.mean if average else t.sum)(axes, keepdim, dtype=wide) if axes else t
+        return (t.mean if average else t.sum)(axes, keepdim) if axes else t
 
     def spread(v: Tensor) -> Tensor:
         return push(v) / math.prod(v.shape[axis] for axis in axes) if average else push(v)
@@ -107,7 +122,7 @@ rule(aten.mean.default, aten.mean.dim)(partial(_sum, True))
 @rule(aten.cumsum.default)
 def _cumsum(x: Random, dim: int, dtype: torch.dtype | None = None) -> Step:
     def accumulate(t: Tensor) -> Tensor:
-        return t.cumsum(x.axis(dim), dtype=dtype and torch.promote_types(dtype, torch.float32))
+        return t.cumsum(x.axis(dim))
 
     return linear([x], [aligned(x, [x.axis(dim)])], accumulate, accumulate)
 
@@ -116,7 +131,14 @@ def _cumsum(x: Random, dim: int, dtype: torch.dtype | None = None) -> Step:
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     axes = reduced_axes(x, dim)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return (x - x.mean(axes, keepdim=True)).pow(2).sum(axes, keepdim) / freedom, x.mean(axes, keepdim)
+    squares = (x - x.mean(axes, keepdim=True)).pow(2).sum(axes, keepdim)
+    return squares / freedom if freedom > 0 else squares * math.inf, x.mean(axes, keepdim)
+
+
+@decomposition(aten.std_mean.correction)
+def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    var, mean = _var_mean(*args, **kwargs)
+    return var.sqrt(), mean
 
 
 decomposition(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
@@ -126,16 +148,18 @@ decomposition(aten.std.correction)(lambda *args, **kwargs: _var_mean(*args, **kw
 @decomposition(aten.linalg_vector_norm.default)
 def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     axes = reduced_axes(x, dim)
-    if ord == math.inf:
-        return x.abs().amax(axes, keepdim)
-    if not 0 < ord < math.inf:
-        return NotImplemented
-    total = (x if ord == 2 else x.abs()).pow(ord).sum(axes, keepdim, dtype=dtype)
+    if math.isinf(ord):
+        return (torch.amax if ord > 0 else torch.amin)(x.abs(), axes, keepdim)
+    if ord == 0:
+        return (x != 0).to(x.dtype).sum(axes, keepdim)
+    total = (x if ord == 2 else x.abs()).pow(ord).sum(axes, keepdim)
     return total if ord == 1 else total.pow(1 / ord)
 
 
 @decomposition(aten.prod.default, aten.prod.dim_int)
 def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if not x.numel():
+        return x.sum(dim, keepdim) + 1
     factors = x.reshape(-1).unbind() if dim is None else x.unbind(dim)
-    product = math.prod(factors[1:], start=factors[0]).to(dtype)
+    product = math.prod(factors[1:], start=factors[0]).clone()
     return product.unsqueeze(dim % x.ndim) if keepdim and dim is not None else product

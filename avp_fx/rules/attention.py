@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from avp_fx.core.numerics import widened
 from avp_fx.rules.registry import decomposition
 from avp_fx.rules.step import with_defaults
 
@@ -19,19 +20,23 @@ def attention(
     attn_mask, dropout_p, is_causal = with_defaults(settings, None, 0.0, False)
     if enable_gqa:
         key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
+    # The fused kernels keep their scores in float32.
+    scores = (widened(query) * (query.shape[-1] ** -0.5 if scale is None else scale)) @ widened(key).mT
+    allowed = attn_mask
+    if attn_mask is not None and attn_mask.dtype != torch.bool:
+        scores, allowed = scores + attn_mask, attn_mask != -math.inf
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None:
+        earlier = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        allowed = earlier if allowed is None else allowed & earlier
+    if allowed is not None:
         # A finite floor keeps a fully masked row finite; it is then zeroed, as the fused kernel does.
-        floor = torch.finfo(scores.dtype).min
-        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
-        scores = (scores if attn_mask is allowed else scores + attn_mask).masked_fill(~allowed, floor)
+        scores = scores.masked_fill(~allowed, torch.finfo(scores.dtype).min)
     weights = scores.softmax(-1)
+    weights = weights if weights.dtype == value.dtype else weights.to(value.dtype)
     if dropout_p:
         weights = torch.dropout(weights, dropout_p, True)
     mixed = weights @ value
-    return mixed if attn_mask is None or is_causal else mixed * allowed.any(-1, keepdim=True).to(mixed.dtype)
+    return mixed if attn_mask is None else mixed * allowed.any(-1, keepdim=True).to(mixed.dtype)
 
 
 def _for_each_query_head(x: Tensor, heads: int) -> Tensor:

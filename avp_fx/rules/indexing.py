@@ -1,15 +1,22 @@
 """Gathers and scatters by fixed indices. An index may repeat, so the indexed axes count as mixed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.rules.movement import merges, moves
+from avp_fx.rules.movement import merges, moves, overwritten
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Reads, Refusal, Step, aligned, lead, randoms, require_fixed
+
+_MASK_TYPES = torch.bool, torch.uint8
+_SEGMENT_REDUCTIONS = {"max": ("amax", -math.inf), "min": ("amin", math.inf), "prod": ("prod", 1)}
+_SEGMENT_REDUCTIONS |= dict.fromkeys(("sum", "mean"), ("sum", 0))
 
 
 @rule(aten.index_select.default)
@@ -26,7 +33,7 @@ def _embedding(weight: Tensor, index: Tensor, *_: Any, **__: Any) -> Tensor:
 
 def _placed(x: Random | Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int, int]:
     """The axes of `x` that `indices` leave alone, the indexed ones' place among them, and their new count."""
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+    if any(index is not None and index.dtype in _MASK_TYPES for index in indices):
         raise Refusal("a boolean mask as an index makes the shape depend on the data; use torch.where")
     used = [dim for dim, index in enumerate(indices) if index is not None]
     place = used[0] if used[-1] - used[0] + 1 == len(used) else 0
@@ -65,33 +72,93 @@ def _scatters(base: Any, dim: int, source: Any, scatter: Any, adds: bool) -> Ste
     return replace(merges([base, source], reads, lambda a, b: scatter(a, axis, b)), adds_operands=adds)
 
 
-for _op, _adds in ((aten.scatter.src, False), (aten.scatter_add.default, True)):
-
-    @rule(_op)
-    def _scatter(base: Any, dim: int, index: Tensor, source: Any, op: Any = _op, adds: bool = _adds) -> Step:
-        require_fixed(index=index)
-
-        def scatter(into: Tensor, axis: int, values: Tensor) -> Tensor:
-            return op(into, axis, index.expand(*into.shape[: into.ndim - index.ndim], *index.shape), values)
-
-        return _scatters(base, dim, source, scatter, adds)
+def _cut_to(source: Tensor, index: Tensor) -> Tensor:
+    """A scatter reads only as much of its source as its index covers."""
+    for dim, size in enumerate(index.shape):
+        source = source if source.shape[dim] == size else source.narrow(dim, 0, size)
+    return source
 
 
-@decomposition(aten.scatter.value)
-def _scatter_value(base: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
-    return base.scatter(dim, index, base.new_full(index.shape, value))
+def _scatter_all(op: Any, base: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    if index.ndim != source.ndim:  # an empty index may have any number of axes
+        return base.clone()
+    return NotImplemented if (cut := _cut_to(source, index)) is source else op(base, dim, index, cut)
+
+
+for _op in (aten.scatter.src, aten.scatter_add.default):
+    decomposition(_op)(partial(_scatter_all, _op))
+
+
+@rule(aten.scatter.src)
+def _scatter(base: Any, dim: int, index: Tensor, source: Any) -> Step:
+    require_fixed(index=index)
+    return _scatters(base, dim, source, lambda into, axis, new: overwritten(into, axis, index, new), False)
+
+
+@rule(aten.scatter_add.default)
+def _scatter_add(base: Any, dim: int, index: Tensor, source: Any) -> Step:
+    require_fixed(index=index)
+
+    def add(into: Tensor, axis: int, values: Tensor) -> Tensor:
+        return into.scatter_add(axis, index.expand(values.shape), values)
+
+    return _scatters(base, dim, source, add, True)
+
+
+@decomposition(aten.scatter.value, aten.scatter.value_reduce, aten.scatter.reduce)
+def _scatter_value(base: Tensor, dim: int, index: Tensor, value: Any, *, reduce: str | None = None) -> Tensor:
+    source = value if isinstance(value, Tensor) else base.new_full(index.shape, value)
+    if reduce is None:
+        return base.scatter(dim, index, source)
+    return base.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
+
+
+def hits(base: Tensor, dim: int, index: Tensor) -> Tensor:
+    """How many entries a scatter sends to each of `base`."""
+    return base.new_zeros(base.shape).scatter_add(dim, index, base.new_ones(index.shape))
 
 
 @decomposition(aten.scatter_reduce.two)
 def _scatter_reduce(
     base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Any:
+    if reduce == "amin":
+        return -(-base).scatter_reduce(dim, index, -source, "amax", include_self=include_self)
     if reduce not in ("sum", "mean"):
-        return NotImplemented
-    hits = base.new_zeros(base.shape).scatter_add(dim, index, source.new_ones(source.shape))
-    counted = base.new_ones(()) if include_self else (hits == 0).to(base.dtype)
-    total = (base * counted).scatter_add(dim, index, source)
-    return total if reduce == "sum" else total / (hits + counted)
+        op = partial(torch.scatter_reduce, reduce=reduce, include_self=include_self)
+        return _scatter_all(op, base, dim, index, source)
+    counts = hits(base, dim, index)
+    total = (base if include_self else base.masked_fill(counts > 0, 0)).scatter_add(dim, index, source)
+    return total if reduce == "sum" else total / (counts + 1 if include_self else counts.clamp_min(1))
+
+
+def _along(index: Tensor, dim: int, source: Tensor) -> Tensor:
+    return index.long().reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
+
+
+@decomposition(aten.index_reduce.default)
+def _index_reduce(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **own: bool) -> Tensor:
+    return base.scatter_reduce(dim, _along(index, dim, source), source, reduce, **own)
+
+
+@decomposition(aten.segment_reduce.default)
+def _segment_reduce(
+    data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, **rest: Any
+) -> Any:
+    edges = F.pad(lengths.cumsum(-1), [1, 0]) if offsets is None else offsets
+    count, dim, initial = edges.shape[-1] - 1, axis % data.ndim, rest.get("initial")
+    # What lies before the first segment or after the last goes to a spare one.
+    places = torch.arange(data.shape[dim], device=data.device).expand(*edges.shape[:-1], -1)
+    index = torch.searchsorted(edges.long().contiguous(), places.contiguous(), right=True)
+    index = index.reshape(*index.shape, *[1] * (data.ndim - 1 - dim)).expand(data.shape)
+    name, neutral = _SEGMENT_REDUCTIONS[reduce]
+    shape = [*data.shape[:dim], count + 2, *data.shape[dim + 1 :]]
+    base = data.new_full(shape, neutral if initial is None else initial)
+    total = base.scatter_reduce(dim, index, data, name)
+    if reduce == "mean":
+        counts = hits(base, dim, index)
+        total = total / (counts if initial is None else counts.clamp_min(1))
+    return total.narrow(dim, 1, count)
 
 
 @decomposition(aten.index_add.default)
@@ -107,20 +174,23 @@ def _index_add(base: Any, dim: int, index: Tensor, source: Any, alpha: float = 1
 
 @decomposition(aten.index_put.default)
 def _index_put(base: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    masks = [index for index in indices if index is not None and index.dtype == torch.bool]
-    if masks and len(indices) == 1 and values.numel() == 1:
-        mask = masks[0].reshape(*masks[0].shape, *[1] * (base.ndim - masks[0].ndim))
-        return torch.where(mask, base + values.reshape(()) if accumulate else values.reshape(()), base)
-    if masks:
-        return NotImplemented
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in _MASK_TYPES for index in given.values()):
+        (dim, mask), *others = given.items()
+        trailing = base.ndim - dim - mask.ndim
+        if others or (values.ndim > trailing and values.numel() != 1):
+            return NotImplemented
+        values = values.reshape(()) if values.ndim > trailing else values
+        mask = mask.bool().reshape(*mask.shape, *[1] * trailing)
+        return torch.where(mask, base + values if accumulate else values, base)
     kept, place, _ = _placed(base, indices)
     used = [dim for dim in range(base.ndim) if dim not in kept]
     flat = base.new_zeros((), dtype=torch.long)
     for dim in used:
-        flat = flat * base.shape[dim] + indices[dim] % base.shape[dim]
+        flat = flat * base.shape[dim] + indices[dim].long() % base.shape[dim]
     sizes = [base.shape[dim] for dim in kept]
     before, after = sizes[:place], sizes[place:]
-    source = values.expand(*before, *flat.shape, *after).reshape(*before, -1, *after)
+    source = values.expand(*before, *flat.shape, *after).reshape(*before, flat.numel(), *after)
     order = [*kept[:place], *used, *kept[place:]]
     moved = base.permute(order)
     into = moved.flatten(place, place + len(used) - 1)

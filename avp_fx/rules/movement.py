@@ -13,7 +13,7 @@ from torch import Tensor
 from avp_fx.core.layout import Map, batched
 from avp_fx.rules import step
 from avp_fx.rules.registry import aten, decomposition, rule
-from avp_fx.rules.step import Random, Reads, Refusal, Step, aligned, lead, linear, randoms
+from avp_fx.rules.step import Random, Reads, Step, aligned, lead, linear, randoms
 
 
 def moves(x: Random, reads: Reads, move: Map, mean: Map | None = None) -> Step:
@@ -50,10 +50,7 @@ def _detach(x: Random) -> Step:
 
 @rule(aten._to_copy.default, pointwise=True)
 def _convert(x: Random, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Step:
-    if dtype is not None and not dtype.is_floating_point:
-        raise Refusal(f"a random value is cast to {dtype}, which has no derivative")
-    wide = dtype and torch.promote_types(dtype, torch.float32)
-    return moves(x, aligned(x), lambda t: t.to(device=device, dtype=wide))
+    return moves(x, aligned(x), lambda t: t.to(device=device, dtype=dtype))
 
 
 @rule(aten.view.default, aten.reshape, aten._unsafe_view.default)
@@ -225,12 +222,12 @@ def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Ten
 
 @decomposition(aten.split.Tensor, aten.unsafe_split.Tensor)
 def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
-    count = int((x.shape[dim] + size - 1) // size)
+    count = max(1, int((x.shape[dim] + size - 1) // max(1, size)))
     return [aten.slice.Tensor(x, dim, part * size, (part + 1) * size) for part in range(count)]
 
 
 decomposition(aten.unbind.int)(lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])])
-decomposition(aten.copy.default)(lambda old, new, non_blocking=False: new.to(old.dtype).expand(old.shape))
+decomposition(aten.copy.default)(lambda old, new, non_blocking=False: new.to(old).expand(old.shape))
 
 
 @decomposition(aten.pixel_shuffle)
@@ -260,10 +257,19 @@ def _col2im(x: Random, *window: Sequence[int]) -> Step:
     return moves(x, Reads(carried, summed=frozenset([-2, -1])), batched(lambda t: aten.col2im(t, *window), 2))
 
 
+def overwritten(base: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    """`scatter`, whose own transpose would also credit the values that a repeated index overwrites."""
+    if values.requires_grad:
+        places = torch.arange(index.shape[axis], device=index.device).reshape(-1, *[1] * (-1 - axis))
+        writers = index.new_zeros(base.shape[-index.ndim :]).scatter(axis, index, places.expand_as(index))
+        values = values.where(writers.gather(axis, index) == places, values.detach())
+    return base.scatter(axis, index.expand(values.shape), values)
+
+
 def unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     flat = x.flatten(-len(size))
     canvas = flat.new_zeros(*flat.shape[:-1], math.prod(size))
-    return canvas.scatter(-1, indices.flatten(-len(size)).expand(flat.shape), flat).unflatten(-1, size)
+    return overwritten(canvas, -1, indices.flatten(-len(size)), flat).unflatten(-1, size)
 
 
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avp_fx.core.numerics import wide_type, widened
 from avp_fx.rules.registry import aten, decomposition
 from avp_fx.rules.step import with_defaults
 
@@ -18,6 +19,10 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     gates = (from_input + from_hidden).unflatten(-1, (4, -1))
+    if gates.dtype != wide_type(gates.dtype):
+        # The subtraction below would leave a small candidate no digits.
+        wide = _lstm(widened(from_input), widened(from_hidden), state)
+        return tuple(part.to(gates.dtype) for part in wide)
     # One sigmoid serves all four gates, since tanh(x) = 2·sigmoid(2x) − 1.
     doubled = (torch.arange(4, device=gates.device) == 2)[:, None] + gates.new_ones(())
     write, keep, candidate, read = ((gates * doubled).sigmoid() * doubled - (doubled - 1)).unbind(-2)

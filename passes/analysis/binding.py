@@ -13,15 +13,21 @@ from avp_fx.core.errors import UnsupportedOpError
 from avp_fx.core.options import Method
 from avp_fx.core.private import pytree
 from avp_fx.passes import editing
-from avp_fx.passes.editing import aten, family, is_random, origin_name, random_operands, value
+from avp_fx.passes.editing import family, is_random, origin_name, random_operands, value
 from avp_fx.rules.fallback import by_autodiff
+from avp_fx.rules.grouped import GROUP_MAX
 from avp_fx.rules.noise import DROP
+from avp_fx.rules.ranked import RANKED
 from avp_fx.rules.registry import RULES, Rule, is_pointwise
 from avp_fx.rules.selecting import DROPPED_MAX, WINNERS
 from avp_fx.rules.step import Random, Refusal, Step
 
-_KEEP_ARGUMENT: dict[Any, int] = {DROP: 1, DROPPED_MAX: 2}
+MASK_READERS = DROPPED_MAX, GROUP_MAX, RANKED
+"""They take a dropout's result, its input and its keep probability, or None for no dropout."""
+_KEEP_ARGUMENT: dict[Any, int] = {DROP: 1} | dict.fromkeys(MASK_READERS, 2)
 _PIECEWISE_CONSTANT = editing.families("floor ceil round trunc floor_divide heaviside div")
+# Their `dim` names the axis that they leave apart, and not the one that they work along.
+_KEEP_THEIR_DIM = editing.families("renorm _weight_norm_interface")
 
 
 class Bound(NamedTuple):
@@ -130,7 +136,7 @@ def _untouched_axes(call: fx.Node, operand: Tensor, result: Tensor) -> dict[int,
     if is_pointwise(call.target):
         return {axis: axis for axis in axes}
     dim = editing.arguments(call).get("dim")
-    plain = call.target != aten.renorm.default and operand.ndim - result.ndim in (0, 1)
+    plain = family(call) not in _KEEP_THEIR_DIM and operand.ndim > 0 and operand.ndim - result.ndim in (0, 1)
     if not (plain and isinstance(dim, int)):
         return {}
     along = dim % operand.ndim - operand.ndim

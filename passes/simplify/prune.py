@@ -52,9 +52,16 @@ def _keeps_apart(node: fx.Node, axis: int) -> bool:
     if not isinstance(value(node), Tensor) or expression(value(node).shape[axis]) == 1:
         return False
     if node.target in (aten.linear.default, aten.layer_norm.default):
-        mixed = 1 if node.target == aten.linear.default else len(node.args[1])  # type: ignore[arg-type]
+        _, second, *rest = value(node.args)
+        if node.target == aten.linear.default and (second.ndim != 2 or any(map(_has_rows, rest))):
+            return False
+        mixed = 1 if node.target == aten.linear.default else len(second)
         return axis < -mixed and not any(map(is_random, node.args[1:]))
     return node.target == DROP or is_elementwise(node)
+
+
+def _has_rows(bias: Tensor | None) -> bool:
+    return bias is not None and bias.ndim > 1
 
 
 def _spans(node: fx.Node, x: fx.Node, axis: int) -> bool:

@@ -83,6 +83,7 @@ NAMED = "abs asinh atan cos cosh erf erfc exp exp2 expm1 neg relu sigmoid sin si
 FUNCTIONAL = "celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu mish silu softplus"
 STATISTICS = fixed(3), fixed(3).abs() + 0.5, fixed(3) + 1, fixed(3)
 GRID = fixed(2, 2, 3, 2)
+GROUPS = index(0, 0, 1)[:, None].expand(2, 3, 4)
 
 CASES = [
     *(Case(name, lambda x, name=name: getattr(torch, name)(x) * 2, (4, 3)) for name in NAMED.split()),
@@ -272,7 +273,7 @@ CASES = [
     Case("scatter", lambda x: x.scatter(2, index(1).expand(2, 3, 1), 2.0)),
     Case(
         "scatter_reduce",
-        lambda x: fixed(2, 2, 4).scatter_reduce(1, index(0, 0, 1)[:, None].expand(2, 3, 4), x, "mean"),
+        lambda x: fixed(2, 2, 4).scatter_reduce(1, GROUPS, x, "mean"),
     ),
     Case(
         "scaled_dot_product_attention", partial(attention, is_causal=True, scale=0.3), (1, 2, 3, 4), slack=0.1
@@ -297,6 +298,16 @@ CASES = [
         Case(f"{name}_cell", partial(cell, getattr(torch, f"{name}_cell"), gates), slack=0.15)
         for name, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1))
     ),
+    Case(
+        "scatter_reduce group_max", lambda x: fixed(2, 2, 4).scatter_reduce(1, GROUPS, x, "amax"), slack=0.1
+    ),
+    Case("index_reduce", lambda x: fixed(2, 3, 4).index_reduce(1, index(0, 0, 1), x, "amin"), slack=0.1),
+    Case("segment_reduce", lambda x: torch.segment_reduce(x[0], "max", lengths=index(1, 2)), slack=0.1),
+    Case("aminmax std_mean", lambda x: sum((*x.aminmax(dim=1), *torch.std_mean(x, 1))), slack=0.15),
+    Case("ranked common_part", lambda x: x.sort(1).values[..., :2] + x.topk(2).values, slack=0.15),
+    Case("median", lambda x: x.median() + x.kthvalue(2).values, slack=0.15),
+    Case("cummax cummin", lambda x: torch.cat([x.cummax(1).values, x.cummin(2).values]), slack=0.1),
+    Case("addbmm", lambda x: fixed(3, 2).addbmm(x, fixed(2, 4, 2), beta=2, alpha=3)),
     # No rule: autodiff.
     Case("", lambda x: x.cumprod(-1), positive=True, slack=0.15),
     Case("", halves(torch.atan2), positive=True, slack=0.15),
