@@ -7,6 +7,7 @@ slope. Noise that a group shares moves its maximum and decides no winner, so s l
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,7 +111,27 @@ class _Contest(NamedTuple):
     """How much the maximum gains, on average, if the entry is kept and not dropped."""
 
 
-def _contest(mean: Tensor, var: Tensor, keep: Tensor | None, groups: Groups, zeros_count: bool) -> _Contest:
+def masked_sum_shape(product: Map, x: Tensor, keep: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The skewness and the excess kurtosis of `product(dropout(x), weight)`."""
+    spread, lean = keep * (1 - keep), 1 - 2 * keep
+    unit = x / keep.clamp_min(1e-12)
+    factors = spread, spread * lean, spread * (1 - 6 * spread)
+    var, third, fourth = (product(unit**n * factor, weight**n) for n, factor in enumerate(factors, 2))
+    var = var + TINY**0.5
+    return (third / var**1.5).nan_to_num(0, 0, 0), (fourth / var**2).nan_to_num(0, 0, 0)
+
+
+def _as_gaussian(z: Tensor, skew: Tensor, excess: Tensor) -> Tensor:
+    """The standard normal value of the same rank as the standardised z (Cornish–Fisher), kept rising."""
+    skew, excess = skew.clamp(-1, 1), excess.clamp(-1.5, 0.5)
+    first, second = 1 + excess / 8 - 7 / 36 * skew.square(), skew / 6
+    third = (skew.square() / 9 - excess / 24).maximum(second.square() / (3 * first))
+    return second + z * (first + z * (z * third - second))
+
+
+def _contest(
+    mean: Tensor, var: Tensor, shape: Sequence[Tensor], keep: Tensor | None, groups: Groups, zeros_count: bool
+) -> _Contest:
     """`mean` and `var` are those of the kept values. Unless `zeros_count`, a dropped entry is absent."""
     std, likely = root(var), mean
     if keep is not None and zeros_count:
@@ -127,7 +148,8 @@ def _contest(mean: Tensor, var: Tensor, keep: Tensor | None, groups: Groups, zer
 
     def below(t: Tensor, if_dropped: Any) -> Tensor:
         """Fᵢ(t), given whether a dropped entry counts as below t."""
-        under = torch.erf(((groups.each(t) - gap) * (0.5**0.5 / std)).clamp(-4, 4)) + 1
+        z = ((groups.each(t) - gap) * (0.5**0.5 / std)).clamp(-4, 4)
+        under = torch.erf(_as_gaussian(z * 2**0.5, *shape) * 0.5**0.5 if shape else z) + 1
         dropped = std.new_full((), TINY) if keep is None else (1 - keep) * if_dropped + TINY
         return torch.addcmul(dropped, under, std.new_full((), 0.5) if keep is None else keep / 2)
 
@@ -160,6 +182,7 @@ def _contest(mean: Tensor, var: Tensor, keep: Tensor | None, groups: Groups, zer
 
     # An entry that is narrow beside its cell lies where its mean is, and not in the cell's middle.
     cells = _Grid(groups.each(scale), groups.each(grid.first), groups.each(grid.last), count)
+    gap = gap.maximum(groups.each(low))
     counted, counted_square, width = cells.powers(cells.cell_of(gap))
     narrow = wins * (std / (width + TINY**0.5)).clamp_max(2).square().mul(-2 * math.pi**2).exp()
     values, squares, widths = grid.powers(places[:-1])
@@ -185,11 +208,12 @@ def group_max(
     floor: Tensor,
     axis: int,
     side: int,
+    shape: Sequence[Tensor],
 ) -> Tensor:
     """The larger of `floor` and each group's maximum of `x`, or of `x` after dropout at the rate 1 − `keep`.
 
     `dropped` holds the masks: it is that dropout of `x`, or of side·relu(side·x) if `side` is ±1. With a
-    `side` of 1, `floor` is at least zero.
+    `side` of 1, `floor` is at least zero. `shape` is empty, or holds the skewness and excess kurtosis of `x`.
     """
     raise NotImplementedError("only the passes read this operator")
 
@@ -199,7 +223,7 @@ GROUP_MAX = torch.ops.avp_fx.group_max.default
 
 
 @rule(group_max)
-def _group_max(dropped: Any, x: Any, keep: Any, index: Any, floor: Tensor, axis: int, side: int) -> Step:
+def _group_max(dropped: Any, x: Any, keep: Any, index: Any, floor: Tensor, axis: int, *facts: Any) -> Step:
     require_fixed(probability=keep, index=index)
     groups, operands = Groups(axis, index, floor.shape[axis]), randoms(dropped, x)
 
@@ -208,7 +232,7 @@ def _group_max(dropped: Any, x: Any, keep: Any, index: Any, floor: Tensor, axis:
             top = groups.top(operands[0].mean).maximum(floor)
             return Linearization(top, *_of_winners(groups, operands, top))
         rate = None if keep is None else keep.to(floor.dtype).clamp_min(1e-12)
-        return _linearized(dropped, x, rate, groups, floor, side)
+        return _linearized(dropped, x, rate, groups, floor, *facts)
 
     reads = [aligned(operand, [axis]) for operand in operands]
     return Step("nonlinear", reads, linearize, adds_operands=False, grid_points=2 * _CELLS)
@@ -232,7 +256,9 @@ def _rivals(x: Any, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
     return x.mean, own, weights * (x.var - own)
 
 
-def _linearized(dropped: Any, x: Any, keep: Any, groups: Groups, floor: Tensor, side: int) -> Linearization:
+def _linearized(
+    dropped: Any, x: Any, keep: Any, groups: Groups, floor: Tensor, side: int, shape: Sequence[Tensor]
+) -> Linearization:
     mean, var, shared = _rivals(x, groups)
     cases, axis = (dropped or x).mean.shape[0], groups.axis
     scale = 1 if keep is None else keep.reciprocal()
@@ -244,9 +270,10 @@ def _linearized(dropped: Any, x: Any, keep: Any, groups: Groups, floor: Tensor, 
     floor_var = groups.total(shared * scale**2).clamp_min(0)
     variances = joined(var * scale**2, floor_var)
     keeps = None if keep is None else joined(keep, torch.ones_like(floor))
+    shape = [joined(cumulant, torch.zeros_like(floor)) for cumulant in shape]
     everyone = groups.with_one_more_in_each()
     contest = _contest(
-        joined(mean * scale, floor), variances, keeps, everyone, keep is not None and side != 1
+        joined(mean * scale, floor), variances, shape, keeps, everyone, keep is not None and side != 1
     )
     fresh = (contest.var - everyone.total(contest.wins.square() * variances)).clamp_min(0)
     slope = contest.wins.narrow(axis, 0, x.shape[axis]) * scale

@@ -48,7 +48,9 @@ def _rank_moments(mean: Tensor, var: Tensor, keep: Tensor | None, ranks: Tensor)
         if keep is not None:
             kept = keep[..., None, :] * kept
             below = kept + (1 - keep[..., None, :]) * (edges >= -origin)[..., None]
-        reached = _exceeds(below, ranks)
+        # Where few coins are in doubt, these two bounds are better than the cumulants.
+        at_most, at_least = (below * (gap >= 0)).sum(-1), 1 - ((1 - below) * (gap <= 0)).sum(-1)
+        reached = _exceeds(below, ranks).minimum(at_most).maximum(at_least)
         # What lies beyond the grid counts as on its ends.
         mass = torch.cat([reached[:1], reached[1:] - reached[:-1], 1 - reached[-1:]]).clamp_min(0)
         mass = mass / mass.sum(0)

@@ -28,7 +28,7 @@ from avp_fx.passes.editing import (
     value,
 )
 from avp_fx.rules.affine import reduced_axes
-from avp_fx.rules.grouped import Groups, group_max
+from avp_fx.rules.grouped import Groups, group_max, masked_sum_shape
 from avp_fx.rules.indexing import hits
 from avp_fx.rules.noise import DROP, drop
 from avp_fx.rules.ranked import common_part, ranked
@@ -41,6 +41,7 @@ _SMOOTHING = "avg_pool", "upsample", "lstm", "gru", "rnn", "cumsum"
 _MOVES = families("view reshape _unsafe_view squeeze unsqueeze permute transpose t select slice contiguous")
 _MOVES |= families("clone index_select index gather")
 _RISING = families("tanh sigmoid leaky_relu elu celu softplus hardtanh relu6 log_sigmoid exp")
+_LAYERS = aten.linear.default, aten.convolution.default
 _FILLS = {aten.masked_fill.Scalar, aten.where.self}
 # From an axis's length and an operator's k: the first rank that it returns, and how many.
 _RANKS: dict[Any, Callable[[int, int], tuple[int, int]]] = {
@@ -76,14 +77,14 @@ def _path(node: fx.Node) -> tuple[list[fx.Node], fx.Node]:
     return steps, node
 
 
-def _replayed(steps: list[fx.Node], start: fx.Node, before: fx.Node, of_rates: bool = False) -> fx.Node:
-    """The same steps on another tensor. A rate has no sign, and what is filled in is always kept."""
+def _replayed(steps: list[fx.Node], start: fx.Node, before: fx.Node, unsigned: bool = False) -> fx.Node:
+    """The same steps on another tensor. If `unsigned`, it is never negated, and is filled with ones."""
     for step in steps:
         (old,) = random_operands(step)
         args, kwargs = fx.node.map_arg((step.args, step.kwargs), lambda x: start if x is old else x)  # noqa: B023
-        if of_rates and step.target == aten.neg.default:
+        if unsigned and step.target == aten.neg.default:
             continue
-        if of_rates and step.target in _FILLS:
+        if unsigned and step.target in _FILLS:
             one = emit(before, lambda x: x.new_ones(()), start) if step.target == aten.where.self else 1
             args = [x if x is start or place == (one == 1) else one for place, x in enumerate(args)]
         is_view = step.target in (aten.view.default, aten._unsafe_view.default)
@@ -110,7 +111,7 @@ def _origin(operand: fx.Node, user: fx.Node) -> _Origin:
     keep = None
     if _has_own_masks(source):
         rates = emit(user, lambda x, keep: keep.expand(x.shape), *source.args[:2])
-        keep = _replayed(steps, rates, user, of_rates=True)
+        keep = _replayed(steps, rates, user, unsigned=True)
         earlier, source = _path(source.args[0])  # type: ignore[arg-type]
         steps = earlier + steps
     side = (-1) ** sum(step.target == aten.neg.default for step in steps)
@@ -128,16 +129,33 @@ def _origin(operand: fx.Node, user: fx.Node) -> _Origin:
     return _Origin(_replayed(steps, source.args[0], user), keep, side, zeros)  # type: ignore[arg-type]
 
 
+def _shape(x: fx.Node, user: fx.Node) -> list[fx.Node]:
+    """The skewness and kurtosis of a layer on the first dropout. A few masks bound it, and so its maximum."""
+    steps, layer = _path(x)
+    if layer.target not in _LAYERS or not _FILLS.isdisjoint(step.target for step in steps):
+        return []
+    given: Any = layer.args
+    dropped, weight, *rest = given
+    if not _has_own_masks(dropped) or is_random(dropped.args[0]) or is_random(weight):
+        return []
+
+    def product(t: Tensor, w: Tensor) -> Tensor:
+        return layer.target(t, w, None, *rest[1:])  # type: ignore[operator]
+
+    skew, excess = emit(user, partial(masked_sum_shape, product), *dropped.args[:2], weight)
+    return [_replayed(steps, skew, user), _replayed(steps, excess, user, unsigned=True)]
+
+
 def _as_it_is(operand: fx.Node, _: fx.Node) -> _Origin:
     return _Origin(operand)
 
 
-def _maximum(dropped: Tensor, origin: Any, groups: Groups, floor: Tensor) -> Tensor:
+def _maximum(dropped: Tensor, origin: Any, shape: Any, groups: Groups, floor: Tensor) -> Tensor:
     x, keep, side, zeros, rising = origin
     if rising is not None:
-        return rising(group_max(None, x, None, groups.index, floor, groups.axis, 0))
+        return rising(group_max(None, x, None, groups.index, floor, groups.axis, 0, shape))
     floor = floor.maximum(groups.top(zeros)) if side == 1 else floor
-    top = group_max(None if keep is None else dropped, x, keep, groups.index, floor, groups.axis, side)
+    top = group_max(None if keep is None else dropped, x, keep, groups.index, floor, groups.axis, side, shape)
     return top.minimum(groups.top(zeros).maximum(floor)) if side == -1 else top
 
 
@@ -148,20 +166,22 @@ def over_groups(node: fx.Node, origin_of: _Finder = _origin) -> None:
     origin = origin_of(source, node)
     is_floor = include_self and not is_random(base) and is_random(source) and origin.rising is None
 
-    def scattered(base: Tensor, index: Tensor, source: Tensor, *origin: Any) -> Tensor:
+    def scattered(base: Tensor, index: Tensor, source: Tensor, shape: Any, *origin: Any) -> Tensor:
         axis, reached = dim % base.ndim - base.ndim, base
         for other in range(-base.ndim, 0):
             if other != axis and base.shape[other] != index.shape[other]:
                 reached = reached.narrow(other, 0, index.shape[other])
         groups = Groups(axis, index.long(), base.shape[axis])
         floor = reached if is_floor else reached.new_full(reached.shape, -math.inf)
-        top = _maximum(source, origin, groups, floor) if is_random(node.args[3]) else groups.top(source)
+        top = (
+            _maximum(source, origin, shape, groups, floor) if is_random(node.args[3]) else groups.top(source)
+        )
         if reached is not base:
             top = F.pad(top, [n for a in range(base.ndim)[::-1] for n in (0, base.shape[a] - top.shape[a])])
         top = top.maximum(base) if include_self and not is_floor else top
         return top if is_floor and reached is base else top.where(hits(base, dim, index) > 0, base)
 
-    replace(node, emit(node, scattered, base, index, source, *origin))
+    replace(node, emit(node, scattered, base, index, source, _shape(origin.x, node), *origin))
 
 
 def _windows(x: Tensor, counts: Sequence[int], kernel: Any, stride: Any, *rest: Any) -> Tensor:
@@ -184,8 +204,7 @@ def over_many(node: fx.Node) -> None:
     _, *settings = arguments(node).values()
     space, is_dropped = MAX_POOLS.get(node.target), _has_own_masks(_path(operand)[1])
     axes = list(range(-space, 0)) if space else reduced_axes(value(operand), settings[0])
-    shape = value(operand).shape
-    sizes = per_axis(settings[0], space) if space else [shape[axis] for axis in axes]
+    sizes = per_axis(settings[0], space) if space else [value(operand).shape[axis] for axis in axes]
     if not axes or not (is_dropped or math.prod(sizes) > _MOST_IN_A_TREE):
         return
     in_pairs = not is_dropped and _neighbours_are_alike(operand)
@@ -201,15 +220,20 @@ def over_many(node: fx.Node) -> None:
             t = paired(t, axis)
         return t.flatten(-len(axes))
 
-    def maximum(dropped: Tensor, x: Tensor, keep: Any, side: int, zeros: Any, rising: Any) -> Tensor:
+    def maximum(
+        dropped: Tensor, shape: Any, x: Tensor, keep: Any, side: int, zeros: Any, rising: Any
+    ) -> Tensor:
         if keep is not None:
             # A pool pads with −∞, which is never dropped.
             dropped, keep = merged(dropped), merged(keep).abs().clamp_max(1)
         x, zeros = merged(x), merged(zeros) if side else None
         floor = x.new_full((*x.shape[:-1], 1), -math.inf)
-        return _maximum(dropped, (x, keep, side, zeros, rising), Groups(-1), floor).reshape(value(node).shape)
+        return _maximum(
+            dropped, (x, keep, side, zeros, rising), list(map(merged, shape)), Groups(-1), floor
+        ).reshape(value(node).shape)
 
-    replace(node, emit(node, maximum, operand, *_origin(operand, node)))
+    origin = _origin(operand, node)
+    replace(node, emit(node, maximum, operand, [] if in_pairs or space else _shape(origin.x, node), *origin))
 
 
 def _neighbours_are_alike(node: fx.Node) -> bool:

@@ -260,7 +260,7 @@ CASES = [
     Case("split split_with_sizes unbind", lambda x: x.split(3, 2)[0].split([1, 2], 1)[1].unbind(1)[0]),
     Case("unsafe_split", lambda x: aten.unsafe_split(x, 2, 2)[1]),
     Case("select_scatter slice_scatter copy", written),
-    Case("_to_copy", lambda x: x.float().flip(0).double()),
+    Case("", lambda x: x.float().flip(0).double()),
     Case("detach", lambda x: x.detach() * 2, oracle=lambda x: x * 2),
     Case("index", lambda x: x[:, index(0, 2, 2), index(1, 3, 3)]),
     Case("_unsafe_index", lambda x: aten._unsafe_index(x, [None, index(1, 1)])),
@@ -315,6 +315,6 @@ CASES = [
 
 # Capture removes these before any rule is looked up, or they are noise, which `test_noise.py` covers.
 ELSEWHERE = (
-    "alias clone contiguous positive lift_fresh_copy reshape batch_norm "
+    "_to_copy alias clone contiguous positive lift_fresh_copy reshape batch_norm "
     "drop dropped_max gaussian uniform sparse_product"
 )
