@@ -23,7 +23,7 @@ from avp_fx.rules.noise import odds
 from avp_fx.rules.registry import rule
 from avp_fx.rules.step import Random, Step, aligned, randoms, require_fixed
 
-_CELLS, _CELLS_WITH_DROPOUT = 12, 20
+_CELLS, _CELLS_WITH_MASKS = 12, 20
 REACH = 5.0
 """In deviations: no entry strays further."""
 
@@ -121,12 +121,23 @@ def masked_sum_shape(product: Map, x: Tensor, keep: Tensor, weight: Tensor) -> t
     return (third / var**1.5).nan_to_num(0, 0, 0), (fourth / var**2).nan_to_num(0, 0, 0)
 
 
-def _as_gaussian(z: Tensor, skew: Tensor, excess: Tensor) -> Tensor:
-    """The standard normal value of the same rank as the standardised z (Cornish–Fisher), kept rising."""
-    skew, excess = skew.clamp(-1, 1), excess.clamp(-1.5, 0.5)
-    first, second = 1 + excess / 8 - 7 / 36 * skew.square(), skew / 6
-    third = (skew.square() / 9 - excess / 24).maximum(second.square() / (3 * first))
-    return second + z * (first + z * (z * third - second))
+def _two_humps(skew: Tensor, excess: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A Gaussian plus one coin with this shape, standardised: the two centres, the upper's weight, their width.
+
+    The coin's share r of the variance solves 2r³ + excess·r = skew².
+    """
+    share = torch.ones_like(skew)
+    for _ in range(6):
+        share = (4 * share**3 + skew.square()) / (6 * share.square() + excess).clamp_min(1e-3)
+    share = share.clamp(1e-3, 0.9)
+    lean = (skew / share**1.5).clamp(-3, 3) / 2
+    reach = (lean.square() + 1).sqrt()
+    return (
+        (lean - reach) * share.sqrt(),
+        (lean + reach) * share.sqrt(),
+        (1 - lean / reach) / 2,
+        (1 - share).sqrt(),
+    )
 
 
 def _contest(
@@ -146,10 +157,15 @@ def _contest(
     # With a margin, since rounding can swallow a deviation that is small beside its gap.
     low, high = groups.top(least) * 1.001, groups.top(most).clamp_min(0)
 
+    centres, steepness = [gap], 0.5**0.5 / std
+    if shape:
+        *humps, upper, narrowing = _two_humps(*shape)
+        centres, steepness = [gap + std * hump for hump in humps], steepness / narrowing
+
     def below(t: Tensor, if_dropped: Any) -> Tensor:
         """Fᵢ(t), given whether a dropped entry counts as below t."""
-        z = ((groups.each(t) - gap) * (0.5**0.5 / std)).clamp(-4, 4)
-        under = torch.erf(_as_gaussian(z * 2**0.5, *shape) * 0.5**0.5 if shape else z) + 1
+        sides = [torch.erf(((groups.each(t) - x) * steepness).clamp(-4, 4)) for x in centres]
+        under = (sides[0].lerp(sides[1], upper) if shape else sides[0]) + 1
         dropped = std.new_full((), TINY) if keep is None else (1 - keep) * if_dropped + TINY
         return torch.addcmul(dropped, under, std.new_full((), 0.5) if keep is None else keep / 2)
 
@@ -159,7 +175,7 @@ def _contest(
     # In a large group, some entry is sure to pass the anchor.
     low = low * (groups.total(below(torch.zeros_like(low), 1).log()) > -16)
     scale = (high / 2).maximum(low / -100) + TINY**0.5
-    count = _CELLS if keep is None else _CELLS_WITH_DROPOUT
+    count = _CELLS if keep is None and not shape else _CELLS_WITH_MASKS
     grid = _Grid(scale, (low / scale).asinh(), (high / scale).asinh(), count)
     places = torch.arange(count + 1, dtype=mean.dtype, device=mean.device).reshape(-1, *[1] * mean.ndim)
     edges = grid.at(places)
@@ -275,8 +291,12 @@ def _linearized(
     contest = _contest(
         joined(mean * scale, floor), variances, shape, keeps, everyone, keep is not None and side != 1
     )
-    fresh = (contest.var - everyone.total(contest.wins.square() * variances)).clamp_min(0)
+    linear = everyone.total(contest.wins.square() * variances)
+    fresh = (contest.var - linear).clamp_min(0)
     slope = contest.wins.narrow(axis, 0, x.shape[axis]) * scale
+    if shape:
+        # An entry that is bounded above varies less while it wins than it does overall.
+        slope = slope * groups.each(root((contest.var + TINY) / (linear + TINY)).clamp_max(1))
     if dropped is None:
         maps = lambda d: groups.total(slope * d), lambda v: groups.total(slope.square() * v)
         return Linearization(contest.mean, *maps, fresh)

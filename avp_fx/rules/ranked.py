@@ -44,10 +44,11 @@ def _rank_moments(mean: Tensor, var: Tensor, keep: Tensor | None, ranks: Tensor)
     # The earlier rounds find where the mass is.
     for _ in range(2 if keep is None else 3):
         edges = torch.lerp(low, high, places / _CELLS)
+        passed = (edges >= -origin).to(mean.dtype)
         below = kept = gaussian.cumulative(gaussian.standardised(edges[..., None] - gap, std[..., None, :]))
         if keep is not None:
             kept = keep[..., None, :] * kept
-            below = kept + (1 - keep[..., None, :]) * (edges >= -origin)[..., None]
+            below = kept + (1 - keep[..., None, :]) * passed[..., None]
         # Where few coins are in doubt, these two bounds are better than the cumulants.
         at_most, at_least = (below * (gap >= 0)).sum(-1), 1 - ((1 - below) * (gap <= 0)).sum(-1)
         reached = _exceeds(below, ranks).minimum(at_most).maximum(at_least)
@@ -59,9 +60,10 @@ def _rank_moments(mean: Tensor, var: Tensor, keep: Tensor | None, ranks: Tensor)
         scatter = (mass * (points - shift).square()).sum(0)
         span = 4.5 * root(scatter) + width / 2
         low, high = low.maximum(shift - span), high.minimum(shift + span)
-    claimed = below.sum(-1)
-    shares = mass[1:-1] / (claimed[1:] - claimed[:-1] + 1e-12)
-    wins = ((kept[1:] - kept[:-1]) * shares[..., None]).sum(0)
+    claims = kept.diff(dim=0)
+    # The dropped entries' step at zero takes its part of the mass, and gives no slope.
+    at_zero = 0 if keep is None else (1 - keep).sum(-1, True) * passed.diff(dim=0)
+    wins = (claims * (mass[1:-1] / (claims.abs().sum(-1) + at_zero + 1e-12))[..., None]).sum(0)
     return centre + shift, scatter - width.square() / 12, wins
 
 

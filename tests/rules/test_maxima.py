@@ -65,6 +65,13 @@ def test_long_axes_and_ranks():
     assert_all_close(Function(forward), torch.randn(2, 150, 6), torch.rand(2, 150, 1) < 0.3, count=600)
 
 
+def test_a_few_masks_bound_a_maximum():
+    x = (1 + torch.randn(40, 6) / 2).double()
+    group, weight = torch.arange(40) % 4, torch.randn(6, 6).double()
+    model = Function(lambda _, x: {"pooled": pooled(F.linear(F.dropout(x, 0.3), weight), group, "amin")})
+    assert_all_close(model, x, error=0.1)
+
+
 def test_the_maximum_of_many_alike_is_narrow():
     result = avp_fx.transform(Function(lambda _, x: x.amax(1)))(avp_fx.Moments(torch.zeros(2, 500), 1.0))
     assert_agrees(result, torch.randn(4000, 2, 500).amax(2), slack=0.03)
