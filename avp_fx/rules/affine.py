@@ -67,7 +67,7 @@ def _unrounded(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
 
 
 @decomposition(aten.addbmm.default)
-def _addbmm(offset: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+def _addbmm(offset: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(offset, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 

@@ -122,7 +122,7 @@ def masked_sum_shape(product: Map, x: Tensor, keep: Tensor, weight: Tensor) -> t
 
 
 def _two_humps(skew: Tensor, excess: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A Gaussian plus one coin with this shape, standardised: the two centres, the upper's weight, their width.
+    """A Gaussian plus one coin, of this shape: the two centres, the weight of the upper, and their width.
 
     The coin's share r of the variance solves 2r³ + excess·r = skew².
     """

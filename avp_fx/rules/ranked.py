@@ -111,10 +111,11 @@ def _ranked(dropped: Any, x: Any, keep: Any, common: Any, first: int, count: int
         like, length = operands[0].mean, x.shape[-1]
         ranks = length - 1 - torch.arange(first, first + count, device=like.device)
         source, rate = (operands[0], None) if operands[0].known.is_certain else (x, keep)
-        values, var = source, like.new_zeros(())
+        values: Any = source
+        var = like.new_zeros(())
         if isinstance(source, Random):
             values, var = source.mean, Groups(-1).unshared_var(source, like.new_ones(()) / length)
-        scale = 1 if rate is None else rate.to(like.dtype).clamp_min(1e-12).reciprocal()
+        scale: Any = 1 if rate is None else rate.to(like.dtype).clamp_min(1e-12).reciprocal()
         values, var = (values * scale).expand_as(like), (var * scale**2).expand_as(like)
         mean, total, wins = _rank_moments(values, var, None if rate is None else 1 / scale, ranks)
         fresh = (total - (wins.square() * var[..., None, :]).sum(-1)).clamp_min(0)

@@ -81,14 +81,16 @@ def _replayed(steps: list[fx.Node], start: fx.Node, before: fx.Node, unsigned: b
     """The same steps on another tensor. If `unsigned`, it is never negated, and is filled with ones."""
     for step in steps:
         (old,) = random_operands(step)
-        args, kwargs = fx.node.map_arg((step.args, step.kwargs), lambda x: start if x is old else x)  # noqa: B023
+        args: Any = fx.node.map_arg(step.args, lambda x: start if x is old else x)  # noqa: B023
         if unsigned and step.target == aten.neg.default:
             continue
-        if unsigned and step.target in _FILLS:
-            one = emit(before, lambda x: x.new_ones(()), start) if step.target == aten.where.self else 1
-            args = [x if x is start or place == (one == 1) else one for place, x in enumerate(args)]
+        if unsigned and step.target == aten.masked_fill.Scalar:
+            args = (*args[:2], 1)
+        elif unsigned and step.target == aten.where.self:
+            one = emit(before, lambda x: x.new_ones(()), start)
+            args = (args[0], *(x if x is start else one for x in args[1:]))
         is_view = step.target in (aten.view.default, aten._unsafe_view.default)
-        start = emit(before, aten.reshape.default if is_view else step.target, *args, **kwargs)
+        start = emit(before, aten.reshape.default if is_view else step.target, *args, **step.kwargs)
     return start
 
 

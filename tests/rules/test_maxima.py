@@ -56,6 +56,8 @@ def test_long_axes_and_ranks():
             "near ties": noisy(x / 100).amax(1),
             "dropped": F.dropout(x.relu(), 0.3).transpose(1, 2).max(2).values,
             "padded": F.dropout(noisy(x).relu(), 0.3).masked_fill(padding, -torch.inf).amax(1),
+            "chosen": torch.where(padding, -9, F.dropout(noisy(x), 0.3)).amax(1),
+            "channels": F.dropout1d(noisy(x).mT, 0.3).amax(2),
             "pooled": F.max_pool1d(F.dropout(noisy(x), 0.3).mT, 50, 40, 10, ceil_mode=True),
             "top k": noisy(x).topk(4, 1).values.mean(1),
             "median": noisy(x).relu().median(1).values,
