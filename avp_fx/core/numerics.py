@@ -9,7 +9,8 @@ FAR = 1e15
 
 
 def root(var: Tensor) -> Tensor:
-    return (var + TINY).sqrt()
+    # Not a sum: ONNX's optimiser takes the addition of so small a number for no operation.
+    return var.clamp_min(TINY).sqrt()
 
 
 def finite(t: Tensor) -> Tensor:
