@@ -75,9 +75,9 @@ class Groups:
             return x.var
         apart = x.mapped_var(lambda d: d - self.each(self.total(weights * d)), spread)
         # One ratio for a group: a maximum would pick out the entries that a sketch has overrated.
-        rounding = 1e-6 * x.var + TINY
+        rounding = (1e-6 * x.var).clamp_min(TINY)
         found, if_independent = (self.total(weights * (v + rounding)) for v in (apart, spread(x.var)))
-        return x.var * self.each(found / (if_independent + TINY))
+        return x.var * self.each(found / if_independent.clamp_min(TINY))
 
 
 class _Grid(NamedTuple):
@@ -93,7 +93,7 @@ class _Grid(NamedTuple):
         return self.scale * u.sinh()
 
     def cell_of(self, t: Tensor) -> Tensor:
-        share = ((t / self.scale).asinh() - self.first) / (self.last - self.first + TINY)
+        share = ((t / self.scale).asinh() - self.first) / (self.last - self.first).clamp_min(TINY)
         return (share * self.cells).floor().clamp(0, self.cells - 1)
 
     def powers(self, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,7 +117,7 @@ def masked_sum_shape(product: Map, x: Tensor, keep: Tensor, weight: Tensor) -> t
     unit = x / keep.clamp_min(1e-12)
     factors = spread, spread * lean, spread * (1 - 6 * spread)
     var, third, fourth = (product(unit**n * factor, weight**n) for n, factor in enumerate(factors, 2))
-    var = var + TINY**0.5
+    var = var.clamp_min(TINY**0.5)
     return (third / var**1.5).nan_to_num(0, 0, 0), (fourth / var**2).nan_to_num(0, 0, 0)
 
 
@@ -166,15 +166,16 @@ def _contest(
         """Fᵢ(t), given whether a dropped entry counts as below t."""
         sides = [torch.erf(((groups.each(t) - x) * steepness).clamp(-4, 4)) for x in centres]
         under = (sides[0].lerp(sides[1], upper) if shape else sides[0]) + 1
-        dropped = std.new_full((), TINY) if keep is None else (1 - keep) * if_dropped + TINY
-        return torch.addcmul(dropped, under, std.new_full((), 0.5) if keep is None else keep / 2)
+        if keep is None:
+            return (under / 2).clamp_min(TINY)
+        return torch.addcmul(((1 - keep) * if_dropped).clamp_min(TINY), under, keep / 2)
 
     def together(logs: Tensor) -> Tensor:
         return logs.clamp_min(-80).exp()
 
     # In a large group, some entry is sure to pass the anchor.
     low = low * (groups.total(below(torch.zeros_like(low), 1).log()) > -16)
-    scale = (high / 2).maximum(low / -100) + TINY**0.5
+    scale = (high / 2).maximum(low / -100).clamp_min(TINY**0.5)
     count = _CELLS if keep is None and not shape else _CELLS_WITH_MASKS
     grid = _Grid(scale, (low / scale).asinh(), (high / scale).asinh(), count)
     places = torch.arange(count + 1, dtype=mean.dtype, device=mean.device).reshape(-1, *[1] * mean.ndim)
@@ -192,7 +193,7 @@ def _contest(
         logs, totals = logs - (after - before) * if_dropped, totals - groups.total(after - before) * passed
     mass = (whole - at_zero * passed).diff(dim=0)
     # Σ share · Δ log Fᵢ, by parts.
-    share = (mass / (totals.diff(dim=0) + 1e-12)).clamp(0, 1)
+    share = (mass / totals.diff(dim=0).clamp_min(1e-12)).clamp(0, 1)
     by_edge = -F.pad(share, [0, 0] * mean.ndim + [1, 1]).diff(dim=0)
     wins = (logs * groups.each(by_edge)).sum(0).clamp_min(0)
 
@@ -200,7 +201,7 @@ def _contest(
     cells = _Grid(groups.each(scale), groups.each(grid.first), groups.each(grid.last), count)
     gap = gap.maximum(groups.each(low))
     counted, counted_square, width = cells.powers(cells.cell_of(gap))
-    narrow = wins * (std / (width + TINY**0.5)).clamp_max(2).square().mul(-2 * math.pi**2).exp()
+    narrow = wins * (std / width.clamp_min(TINY**0.5)).clamp_max(2).square().mul(-2 * math.pi**2).exp()
     values, squares, widths = grid.powers(places[:-1])
     first = (mass * values).sum(0) + at_zero * zero + groups.total(narrow * (gap - counted))
     second = (mass * squares).sum(0) + at_zero * zero.square()
@@ -296,7 +297,7 @@ def _linearized(
     slope = contest.wins.narrow(axis, 0, x.shape[axis]) * scale
     if shape:
         # An entry that is bounded above varies less while it wins than it does overall.
-        slope = slope * groups.each(root((contest.var + TINY) / (linear + TINY)).clamp_max(1))
+        slope = slope * groups.each(root(contest.var.clamp_min(TINY) / linear.clamp_min(TINY)).clamp_max(1))
     if dropped is None:
         maps = lambda d: groups.total(slope * d), lambda v: groups.total(slope.square() * v)
         return Linearization(contest.mean, *maps, fresh)
@@ -309,9 +310,9 @@ def _linearized(
         value, passes, added = gaussian.rectified(side * value, whole)
         value = side * value
     added = added + odds(keep) * (value.square() + passes**2 * whole + added)
-    response = (1 - keep) * value * contest.stake.narrow(axis, 0, x.shape[axis]) / (added + TINY)
+    response = (1 - keep) * value * contest.stake.narrow(axis, 0, x.shape[axis]) / added.clamp_min(TINY)
     explained = groups.total(response.square() * added)
-    response = response * groups.each(root(fresh.minimum(explained) / (explained + TINY)))
+    response = response * groups.each(root(fresh.minimum(explained) / explained.clamp_min(TINY)))
     expected = contest.mean + groups.total(response * (finite(dropped.mean) - value))
     fresh = (fresh - explained).clamp_min(0)
     if not isinstance(x, Random):

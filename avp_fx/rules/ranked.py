@@ -24,7 +24,7 @@ _CELLS = 16
 def _exceeds(chances: Tensor, count: Tensor) -> Tensor:
     """The probability that more than `count` of some coins come up."""
     var = chances * (1 - chances)
-    std, third = (var.sum(-1) + 1e-12).sqrt(), (var * (1 - 2 * chances)).sum(-1)
+    std, third = var.sum(-1).clamp_min(1e-12).sqrt(), (var * (1 - 2 * chances)).sum(-1)
     z = gaussian.standardised(chances.sum(-1) - count - 0.5, std)
     skew = third / (6 * std.clamp_min(0.8) ** 3)
     return gaussian.cumulative(z + skew * (z.square().clamp_max(9) - 1))
@@ -63,7 +63,7 @@ def _rank_moments(mean: Tensor, var: Tensor, keep: Tensor | None, ranks: Tensor)
     claims = kept.diff(dim=0)
     # The dropped entries' step at zero takes its part of the mass, and gives no slope.
     at_zero = 0 if keep is None else (1 - keep).sum(-1, True) * passed.diff(dim=0)
-    wins = (claims * (mass[1:-1] / (claims.abs().sum(-1) + at_zero + 1e-12))[..., None]).sum(0)
+    wins = (claims * (mass[1:-1] / (claims.abs().sum(-1) + at_zero).clamp_min(1e-12))[..., None]).sum(0)
     return centre + shift, scatter - width.square() / 12, wins
 
 
@@ -149,7 +149,9 @@ def _shared_fraction(lead: Tensor, var: Tensor, keep: Any, zero: Tensor, fresh: 
     above, slope, left = gaussian.rectified(finite(lead.nan_to_num(0)), var)
     masks = keep * (1 - keep) * ((above - finite(zero).relu()).square() + slope.square() * var)
     whole, apart = (keep * left + masks).sum(-1, keepdim=True), fresh.sum(-1, keepdim=True)
-    return ((whole - apart) / (root(fresh).sum(-1, keepdim=True).square() - apart + TINY)).clamp(0, 1)
+    return ((whole - apart) / (root(fresh).sum(-1, keepdim=True).square() - apart).clamp_min(TINY)).clamp(
+        0, 1
+    )
 
 
 decomposition(aten.median.default)(lambda x: x.reshape(-1).median(0).values)
