@@ -25,10 +25,11 @@ from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.rewrite import Propagation, rewrite
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
-from avp_fx.passes.simplify import dropout, layers, patterns, quadratic_forms, softmaxes
+from avp_fx.passes.simplify import dropout, layers, maxima, patterns, quadratic_forms, softmaxes
 from avp_fx.passes.simplify.decompose import decompose
 from avp_fx.passes.simplify.endings import Ending, find_endings
 from avp_fx.passes.simplify.fuse import fuse
+from avp_fx.passes.simplify.promote import promote
 from avp_fx.passes.simplify.prune import prune
 
 log = logging.getLogger("avp_fx.passes")
@@ -142,6 +143,7 @@ _QUADRATIC_FORMS = quadratic_forms.sums_of_products, quadratic_forms.products_of
 PASSES: list[tuple[str, Pass]] = [
     ("count the forward pass", _count_forward),
     ("detach endings", _detach_endings),
+    ("promote", _on_graph(promote)),
     ("skip copies", _on_nodes(patterns.skip_identity)),
     ("share repeats", _on_graph(share_repeats, among=is_random)),
     ("prune", _on_graph(prune)),
@@ -157,6 +159,8 @@ PASSES: list[tuple[str, Pass]] = [
     ("decompose", _on_graph(decompose, keep=layers.MAXIMA)),
     # The second round sees the chains that the first has fused, and fuses what that frees.
     *_MOVE_DROPOUT * 2,
+    ("maxima", _on_nodes(*maxima.FOR_MOMENTS, method="moments")),
+    ("maxima", _on_nodes(*maxima.FOR_TAYLOR, method="taylor")),
     ("decompose", _on_graph(decompose)),
     ("fuse", _on_graph(fuse)),
     ("recognise quadratic forms", _on_nodes(*_QUADRATIC_FORMS, method="moments")),

@@ -12,6 +12,7 @@ from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
+from avp_fx.rules.grouped import Groups
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.standardising import normalise
 from avp_fx.rules.step import Random, Step, aligned, with_defaults
@@ -107,9 +108,10 @@ def _centring(weights: Tensor, total: Map) -> tuple[Map, Map]:
 
 def _softmax_moments(x: Random, log_p: Tensor, total: Map, strength: float = 1.0) -> _Softmax:
     """`log_p` is the log-softmax of the mean, and `total` gives each entry the sum over its classes."""
-    p = log_p.exp()
+    # A row that is all masked has a mean of NaN, which the model may yet hide, and no slope.
+    p = log_p.exp().nan_to_num(0)
     if x.first_order:
-        return _Softmax(p, p, x.var, x.var)
+        return _Softmax(log_p.exp(), p, x.var, x.var)
     apart = x.mapped_var(*_centring(p, total))
     rest = (1 - p).clamp_min(1e-3)
     gap_var = strength * apart / rest.square()
@@ -121,7 +123,7 @@ def _softmax_moments(x: Random, log_p: Tensor, total: Map, strength: float = 1.0
     whole = total(chance * possible)
     mean = chance * possible / whole
     damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1)
-    return _Softmax(mean, mean * damping, fresh * possible / whole.square(), apart)
+    return _Softmax(mean, (mean * damping).nan_to_num(0), (fresh / whole.square()).where(possible, 0), apart)
 
 
 def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
@@ -141,18 +143,13 @@ def _softmax(x: Random, dim: int, *_: Any, **__: Any) -> Step:
 
 def _within_groups(index: Tensor, axis: int, groups: int) -> tuple[Map, Map]:
     """The log-softmax and the total, over the entries along `axis` that have the same index."""
-
-    def blank(t: Tensor) -> Tensor:
-        return t.new_zeros([groups if other == axis else t.shape[other] for other in range(-t.ndim, 0)])
+    within = Groups(axis, index, groups)
 
     def total(t: Tensor) -> Tensor:
-        places = index.expand(t.shape)
-        return blank(t).scatter_add(axis, places, t).gather(axis, places)
+        return within.each(within.total(t))
 
     def log_softmax(t: Tensor) -> Tensor:
-        places = index.expand(t.shape)
-        tops = blank(t).scatter_reduce(axis, places, t.detach(), "amax", include_self=False)
-        below = t - tops.gather(axis, places)
+        below = t - within.each(within.top(t.detach()))
         return below - total(below.exp()).log()
 
     return log_softmax, total
