@@ -3,21 +3,35 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from avp_fx.core.errors import UntrackedAxisError
+from avp_fx.core.entries import (
+    batches,
+    collapsed,
+    has_repeats,
+    is_constant,
+    numbered,
+    picked,
+    picked_numbers,
+    same,
+    untracked,
+)
+from avp_fx.core.layer_output import Arrangement, LayerOutput
+from avp_fx.core.masked_layer import MaskedLayer, Window
 from avp_fx.core.numerics import cholesky, root, with_columns
 from avp_fx.core.private import hint, register_container
 from avp_fx.core.probes import normal_points
 from avp_fx.core.rows import Rows
+from avp_fx.core.shrinkage import contrasts, trusted
 
-Kind = Literal["factor", "gram", "sketch", "samples"]
+Kind = Literal["factor", "gram", "sketch", "samples", "layer"]
 _RELATIVE = "sketch", "samples"
-_ELEMENTS_AT_ONCE = 2**20
+_ELEMENTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,10 @@ class Correlation:
     "factor": the outer products of the columns, each times its `scales`, sum to the covariance;
     "sketch": they do so once each entry's row is scaled to the entry's variance;
     "samples": the same, and they are centred draws, which stand in for the Gaussian;
-    "gram": column k is the covariance of each entry with the k-th entry of its block.
+    "gram": column k is the covariance of each entry with the k-th entry of its block;
+    "layer": `columns` and `scales` are the weight and the noise of a `MaskedLayer`.
+
+    A sketch and samples have a low rank, so `matrix` and `draws` use only what can be trusted of them.
     """
 
     columns: Tensor
@@ -36,16 +53,20 @@ class Correlation:
     gain: Tensor | None = None
     """Multiplies each entry's deviation."""
     labels: Tensor | None = None
-    """Once indexed, (3, *shape): each entry's identity, its block, and its place on untracked axes."""
+    """Once indexed, (3, *shape): each entry's identity, its block, and its place on untracked axes.
+    For a layer, (1, *shape): its place in the layer's output."""
     kind: Kind = "factor"
     independent: tuple[int, ...] = ()
     """Axes along which entries are independent, although they use the same columns."""
     untracked: tuple[int, ...] = ()
+    resampling: tuple[Tensor, ...] | None = None
+    settings: tuple[Any, ...] = ()
+    """The rest of a layer and its arrangement, in plain values, which any pickle can hold."""
 
     @property
     def is_thin(self) -> bool:
         """Whether a few normal variables make up all of the deviation."""
-        return self.kind != "factor" and len(self.columns) <= 10
+        return self.kind not in ("factor", "layer") and len(self.columns) <= 10
 
     def fourth_moment(self, var: Tensor) -> Tensor:
         if self.kind != "samples":
@@ -55,6 +76,8 @@ class Correlation:
     def as_factor(self, var: Tensor) -> "Correlation":
         if self.kind == "factor":
             return self
+        if self.kind == "layer":
+            return self._layer_as_factor(var)
         if self.kind in _RELATIVE:
             columns = self.columns * (root(var) / root(self.columns.square().sum(0)))
         else:
@@ -63,14 +86,19 @@ class Correlation:
         return replace(self, columns=columns, kind="factor")
 
     def indexed(self, index: Any, var: Tensor) -> "Correlation":
-        def pick(stack: Tensor) -> Tensor:
-            where = (*index, slice(None)) if isinstance(index, tuple) else (index, slice(None))
-            return stack.expand(len(stack), *var.shape).movedim(0, -1)[where].movedim(-1, 0)
-
+        gain = None if self.gain is None else self.gain[index]
+        if self.kind == "layer":
+            places = self._layer(var).located()[index].clone()
+            return replace(self, gain=gain, labels=places[None], independent=())
         whole = self if self.kind in _RELATIVE else self.as_factor(var)
-        scales = None if whole.scales is None else pick(whole.scales)
-        gain = None if whole.gain is None else whole.gain[index]
-        return Correlation(pick(whole.columns), scales, gain, pick(self._labels(var)), whole.kind)
+        scales = None if whole.scales is None else picked(whole.scales, var.shape, index)
+        if self.labels is None:
+            labels = [picked_numbers(var.shape, axes, index, var.device) for axes in self._labelled(var)]
+        else:
+            labels = [own[index] for own in self.labels]
+        return Correlation(
+            picked(whole.columns, var.shape, index), scales, gain, torch.stack(labels), whole.kind
+        )
 
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
@@ -79,48 +107,116 @@ class Correlation:
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""
-        same_entry, same_block = self._relations(var, dim)
-        one_block = len(self.independent) == var.ndim - 1 and dim not in self.independent
-        if self.kind == "gram" and self.gain is None and one_block:
+        if self.labels is None and dim in self.untracked:
+            raise untracked()
+        along = var.movedim(dim, -1)
+        if dim in self.independent:
+            return along.diag_embed()
+        if self.kind == "gram" and self.gain is None and len(self.independent) == var.ndim - 1:
             return self.columns.movedim(0, -1).movedim(dim, -2)
-        factor = self.as_factor(var)._scaled().expand(-1, *var.shape).movedim(0, -1).movedim(dim, -2)
-        between = (factor @ factor.mT) * same_block
-        return torch.where(same_entry, var.movedim(dim, -1)[..., None], between)
+        one_entry = torch.eye(var.shape[dim], dtype=torch.bool, device=var.device)
+        if self.labels is not None:
+            one_entry = same(self.labels[0], dim)
+        if self.kind == "layer":
+            between = self._layer(var).matrix(dim)
+            gain = None if self.gain is None else self.gain.movedim(dim, -1)
+            between = between if gain is None else between * gain[..., None] * gain[..., None, :]
+        elif self.labels is None:
+            between = self._outer_products(var, dim)
+        else:
+            one_block, one_place = (same(collapsed(x), dim) for x in self.labels[1:])
+            if bool((one_block & ~one_place).any()):
+                raise untracked()
+            between = self._outer_products(var, dim) * one_block
+        return torch.where(one_entry, along[..., None], between)
 
     def deviations(self, var: Tensor, dim: int, count: int) -> Iterator[Tensor]:
         """Cubature points of the centred Gaussian, right along `dim`, a few (points, *shape) at a time."""
         if self.kind == "samples":
-            yield from _batches(self.as_factor(var).columns * len(self.columns) ** 0.5, var)
+            yield from batches(self.as_factor(var).columns * len(self.columns) ** 0.5, var)
             return
         if dim in self.independent:
             yield from independent_deviations(var, dim, count)
             return
-        if self.labels is not None or dim in self.untracked:
-            same_entry, same_block = self._relations(var, dim)
-            if not bool(same_block.all()) or bool((same_entry.sum(-1) > 1).any()):
-                columns = cholesky(self.matrix(var, dim)).movedim(-1, dim + 1)
-                yield from Correlation(columns).deviations(var, dim, count)
+        if self.kind == "layer":
+            yield from self._layer(var).deviations(var, self.gain, dim, count)
+            return
+        if not self._is_one_block(dim):
+            if self.labels is not None and not has_repeats(self.labels[1], dim):
+                yield from independent_deviations(var, dim, count)
                 return
+            columns = cholesky(self.matrix(var, dim)).movedim(-1, dim + 1)
+            yield from Correlation(columns).deviations(var, dim, count)
+            return
         whole = self.as_factor(var)
         width, entries = whole.columns.shape[0], 0 if self.kind != "factor" else var.shape[dim]
         respond, rest = whole._responder(), root(whole._rest(var)) if entries else None
-        for points in _batches(normal_points(count, width + entries, var), var):
+        for points in batches(normal_points(count, width + entries, var), var):
             deviation = respond(points[:, :width].reshape(-1, width, *[1] * var.ndim))
             yield deviation if rest is None else deviation.addcmul(_along(points[:, width:], dim, var), rest)
 
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
-        whole = self.as_factor(var)
-        entry, block, place = (x.unique(return_inverse=True)[1] for x in self._labels(var, expand=False))
+        if self.kind == "layer":
+            return self._gained(self._layer(var).draws(count))
+        labels = self._labels(var, expand=False)
+        entry, block, place = (collapsed(x).unique(return_inverse=True)[1] for x in labels)
         if bool(place.any()):
-            raise _untracked()
+            raise untracked()
+        whole = self.as_factor(var)
+        if self.kind in _RELATIVE and (
+            axes := [a for a, n in enumerate(block.shape) if n == 1 < var.shape[a]]
+        ):
+            # The classes are the channels of a batch of maps, and otherwise come last.
+            axis = 1 if var.ndim > 3 and 1 in axes else axes[-1]
+            whole = Correlation(self._trusted(var, axis).movedim(-2, axis).movedim(-1, 0))
         latent = var.new_empty(count, len(whole.columns), int(block.max()) + 1).normal_()
-        own = torch.randn(count, var.numel(), dtype=var.dtype, device=var.device)[:, entry]
+        own = torch.randn(count, int(entry.max()) + 1, dtype=var.dtype, device=var.device)[:, entry]
         return whole._responder()(latent[:, :, block]) + own * root(whole._rest(var))
 
+    def _layer(self, var: Tensor) -> LayerOutput:
+        window, shared, reach, arrangement = self.settings
+        assert self.scales is not None
+        resampling = self.resampling or ()
+        layer = MaskedLayer(self.columns, self.scales, window and Window(*window), shared, resampling, reach)
+        places = None if self.labels is None else self.labels[0]
+        return LayerOutput(layer, Arrangement(*arrangement), var.shape, places)
+
+    def _layer_as_factor(self, var: Tensor) -> "Correlation":
+        """It keeps the covariance of the classes at each position."""
+        output = self._layer(var)
+        layer = output.layer
+        others = [a for a in range(layer.noise.ndim) if a != layer.class_axis]
+        axes = range(layer.noise.ndim), layer.independent_axes, set(others) - set(layer.independent_axes)
+        labels = torch.stack([output.number(own) for own in axes])
+        return Correlation(output.arranged(output.class_factor()), gain=self.gain, labels=labels)
+
+    def _trusted(self, var: Tensor, dim: int) -> Tensor:
+        """Of a sketch or of samples: (..., entries along `dim`, columns)."""
+        columns = self.as_factor(var).columns
+        columns = contrasts(columns) if self.kind == "samples" else columns
+        return trusted(columns.movedim(0, -1).movedim(dim, -2))
+
+    def _outer_products(self, var: Tensor, dim: int) -> Tensor:
+        if self.kind in _RELATIVE:
+            factor = self._trusted(var, dim)
+            return factor @ factor.mT
+        whole = self.as_factor(var)
+        if whole.scales is None or torch.compiler.is_compiling():
+            pieces = [whole]
+        else:
+            # The columns times their scales are far larger than either.
+            at_once = max(var.shape[dim], _ELEMENTS_AT_ONCE // max(1, hint(var.numel())))
+            pairs = zip(whole.columns.split(at_once), whole.scales.split(at_once), strict=True)
+            pieces = [replace(whole, columns=columns, scales=scales) for columns, scales in pairs]
+        factors = (x._scaled().expand(-1, *var.shape).movedim(0, -1).movedim(dim, -2) for x in pieces)
+        return reduce(torch.add, (factor @ factor.mT for factor in factors))
+
+    def _gained(self, deviations: Tensor) -> Tensor:
+        return deviations if self.gain is None else deviations * self.gain
+
     def _scaled(self) -> Tensor:
-        scaled = self.columns if self.scales is None else self.columns * root(self.scales)
-        return scaled if self.gain is None else scaled * self.gain
+        return self._gained(self.columns if self.scales is None else self.columns * root(self.scales))
 
     def _responder(self) -> Callable[[Tensor], Tensor]:
         """From values (points, count, …) of the columns' variables to deviations."""
@@ -129,8 +225,9 @@ class Correlation:
         *small, large = factors if self.scales is None or self.columns[0].numel() <= 64 else factors[::-1]
 
         def respond(latent: Tensor) -> Tensor:
-            response = torch.einsum("pr...,r...->p...", latent * small[0] if small else latent, large)
-            return response if self.gain is None else response * self.gain
+            return self._gained(
+                torch.einsum("pr...,r...->p...", latent * small[0] if small else latent, large)
+            )
 
         return respond
 
@@ -143,36 +240,36 @@ class Correlation:
     def _labels(self, var: Tensor, expand: bool = True) -> Any:
         if self.labels is not None:
             return self.labels
-        labels = [_numbered(var, axes) for axes in (tuple(range(var.ndim)), self.independent, self.untracked)]
+        labels = [numbered(var.shape, axes, var.device) for axes in self._labelled(var)]
         return torch.stack(torch.broadcast_tensors(*labels)) if expand else labels
 
-    def _relations(self, var: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        """For pairs of entries along `dim`: whether they are one entry, and whether they share a block."""
+    def _labelled(self, var: Tensor) -> tuple[tuple[int, ...], ...]:
+        """The axes that each label counts along."""
+        return tuple(range(var.ndim)), self.independent, self.untracked
+
+    def _is_one_block(self, dim: int) -> bool:
+        """Whether the entries along `dim` are different ones, whose columns stand for the same variables."""
         if self.labels is None:
-            if dim in self.untracked:
-                raise _untracked()
-            eye = torch.eye(var.shape[dim], dtype=torch.bool, device=var.device)
-            return eye, eye if dim in self.independent else eye.new_ones(())
-        entry, block, place = (x[..., None] == x[..., None, :] for x in self.labels.movedim(dim + 1, -1))
-        if bool((block & ~place).any()):
-            raise _untracked()
-        return entry, block
+            return dim not in self.untracked
+        entry, block, place = self.labels
+        return is_constant(block, dim) and is_constant(place, dim) and not has_repeats(entry, dim)
 
 
 Estimate = tuple[Tensor, Tensor, Correlation | None]
 """A mean, a variance, and their correlation."""
 
 
-def _flatten(correlation: Correlation) -> tuple[list[Tensor], tuple[Any, ...]]:
-    tensors = {name: value for name, value in vars(correlation).items() if isinstance(value, Tensor)}
-    context = tuple(tensors), correlation.kind, correlation.independent, correlation.untracked
-    return list(tensors.values()), context
+_STATIC = "kind", "independent", "untracked", "settings"
+
+
+def _flatten(correlation: Correlation) -> tuple[list[Any], tuple[Any, ...]]:
+    tensors = {name: x for name, x in vars(correlation).items() if name not in _STATIC and x is not None}
+    return list(tensors.values()), (tuple(tensors), *(getattr(correlation, name) for name in _STATIC))
 
 
 def _unflatten(tensors: Any, context: Any) -> Correlation:
-    names, kind, independent, untracked = context
-    named = dict(zip(names, tensors, strict=True))
-    return Correlation(**named, kind=kind, independent=tuple(independent), untracked=tuple(untracked))
+    names, *static = context
+    return Correlation(**dict(zip((*names, *_STATIC), (*tensors, *static), strict=True)))
 
 
 register_container(Correlation, _flatten, _unflatten)
@@ -186,9 +283,17 @@ def from_matrix(matrix: Tensor, operand_var: Tensor, axis: int, independent: tup
     """W D Wᵀ along `axis`, left unevaluated: it costs nothing until someone asks."""
     ndim = operand_var.ndim
     columns = matrix.mT.clone().reshape(matrix.shape[1], *[1] * axis, len(matrix), *[1] * (ndim - axis - 1))
-    untracked = tuple(other for other in range(ndim) if other != axis and other not in independent)
+    others = tuple(other for other in range(ndim) if other != axis and other not in independent)
     scales = operand_var.movedim(axis, 0).unsqueeze(axis + 1)
-    return Correlation(columns, scales, independent=independent, untracked=untracked)
+    return Correlation(columns, scales, independent=independent, untracked=others)
+
+
+def from_layer(output: LayerOutput, gain: Tensor | None, independent: tuple[int, ...]) -> Correlation:
+    """Left unevaluated too. `gain` is a factor, of either sign, on each entry of the result."""
+    layer = output.layer
+    settings = layer.window and tuple(layer.window), layer.shared, layer.reach, tuple(output.arrangement)
+    whole = Correlation(layer.weight.clone(), layer.noise, gain, kind="layer", independent=independent)
+    return replace(whole, resampling=layer.resampling or None, settings=settings)
 
 
 def uncorrelated(var: Tensor) -> Correlation:
@@ -205,43 +310,64 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     if first.kind == "samples":
         count = min(len(part.columns) for part in parts)
         return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    alike = len({(p.kind, p.independent, p.untracked, len(p.columns), p.scales is None) for p in parts}) == 1
-    if alike and 0 in first.independent and first.labels is None:
-        gain = None if first.gain is None else torch.cat([part.gain for part in parts])  # type: ignore[misc]
-        if first.scales is None:
-            return replace(first, columns=cat([part.columns for part in parts]), gain=gain)
-        return replace(first, scales=torch.cat([part.scales for part in parts], 1), gain=gain)  # type: ignore[misc]
-    factors = [part.as_factor(var)._scaled() for part, var in zip(parts, variances, strict=True)]
-    count = max(map(len, factors))
+    gains = [
+        var.new_ones(()).expand_as(var) if p.gain is None else p.gain
+        for p, var in zip(parts, variances, strict=True)
+    ]
+    gain = None if all(part.gain is None for part in parts) else torch.cat(gains)
+    if first.kind == "layer" and all(_same_layer(first, part) for part in parts):
+        outputs = [part._layer(var) for part, var in zip(parts, variances, strict=True)]
+        whole = replace(first, scales=torch.cat([x.layer.noise for x in outputs]), gain=gain)
+        if outputs[0].arrangement.keeps_rows and all(part.labels is None for part in parts):
+            return whole
+        starts = accumulate((math.prod(x.layer.shape) for x in outputs), initial=0)
+        places = torch.cat([x.located() + start for x, start in zip(outputs, starts, strict=False)])
+        return replace(whole, labels=places[None], independent=())
+    alike = len({(p.kind, p.independent, p.untracked, len(p.columns), p.labels is None) for p in parts}) == 1
+    if alike and 0 in first.independent and all(part.scales is None for part in parts):
+        return replace(first, columns=cat([part.columns for part in parts]), gain=gain)
+    scales = _joined_scales(parts, shapes)
+    if alike and 0 in first.independent and scales is not None:
+        return replace(first, scales=scales, gain=gain)
+    # A sketch stays one, as only then is it known not to be exact.
+    sketched = all(part.kind == "sketch" for part in parts)
+    parts = [part if sketched else part.as_factor(var) for part, var in zip(parts, variances, strict=True)]
     labels = [part._labels(var) for part, var in zip(parts, variances, strict=True)]
-    starts = accumulate((int(own.max()) + 1 for own in labels), initial=0)
+    starts = accumulate((int(own.max()) + 1 if own.numel() else 0 for own in labels), initial=0)
     labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
-    return Correlation(cat([with_columns(x, count) for x in factors]), labels=cat(labels))
+    if scales is not None:
+        return Correlation(first.columns, scales, gain, cat(labels))
+    count = max(len(part.columns) for part in parts)
+    columns = cat([with_columns(part._scaled(), count) for part in parts])
+    return Correlation(columns, labels=cat(labels), kind=parts[0].kind)
+
+
+def _same_layer(first: Correlation, other: Correlation) -> bool:
+    """Whether the two differ only in their rows, which are independent."""
+    if first.settings != other.settings or first.scales is None or other.scales is None:
+        return False
+    has_rows = first.scales.ndim >= first.columns.ndim
+    apart = has_rows and -first.scales.ndim not in first.settings[1]
+    fixed = zip(*((x.columns, *(x.resampling or ())) for x in (first, other)), strict=False)
+    return apart and first.scales.shape[1:] == other.scales.shape[1:] and all(torch.equal(*x) for x in fixed)
+
+
+def _joined_scales(parts: Sequence[Correlation], shapes: Sequence[Sequence[int]]) -> Tensor | None:
+    """Where the parts share one matrix, which then need not be written out for each row."""
+    columns, stacks = parts[0].columns, [part.scales for part in parts if part.scales is not None]
+    if len(stacks) < len(parts) or any(part.kind != "factor" for part in parts) or columns.shape[1] != 1:
+        return None
+    if not all(torch.equal(part.columns, columns) for part in parts):
+        return None
+    rest = torch.broadcast_shapes(*(x.shape[2:] for x in stacks))
+    return torch.cat([x.expand(len(x), shape[0], *rest) for x, shape in zip(stacks, shapes, strict=True)], 1)
 
 
 def independent_deviations(var: Tensor, dim: int, count: int) -> Iterator[Tensor]:
     std = root(var)
-    for points in _batches(normal_points(count, var.shape[dim], var), var):
+    for points in batches(normal_points(count, var.shape[dim], var), var):
         yield _along(points, dim, var) * std
 
 
 def _along(points: Tensor, dim: int, var: Tensor) -> Tensor:
     return points.reshape(len(points), *[1] * dim, -1, *[1] * (var.ndim - dim - 1))
-
-
-def _batches(points: Tensor, var: Tensor) -> tuple[Tensor, ...]:
-    if torch.compiler.is_compiling():  # the split must not depend on a symbolic batch
-        return points.split(64)
-    return points.split(max(1, _ELEMENTS_AT_ONCE // max(1, hint(var.numel()))))
-
-
-def _numbered(var: Tensor, axes: tuple[int, ...]) -> Tensor:
-    shape = [size if axis in axes else 1 for axis, size in enumerate(var.shape)]
-    return torch.arange(math.prod(shape), device=var.device).reshape(shape)
-
-
-def _untracked() -> UntrackedAxisError:
-    return UntrackedAxisError(
-        "The entries asked for are correlated, and the plan kept the correlation along the channels only. "
-        'Pass the function of the output that you need as transform(model, select=...), or use cov="full".'
-    )

@@ -3,6 +3,7 @@
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns
 from avp_fx.estimators.interface import Estimator
+from avp_fx.estimators.last_layer import LastLayer
 from avp_fx.estimators.mask_cases import MaskCases
 from avp_fx.estimators.quadrature import Quadrature
 from avp_fx.estimators.sketch import Sketch
@@ -10,4 +11,13 @@ from avp_fx.estimators.subspace import Subspace
 from avp_fx.estimators.sweeps import Sweeps
 
 # Each sees what those before it have taken on, and offers some of what is left. The diagonal stays last.
-ESTIMATORS: list[type[Estimator]] = [Sweeps, MaskCases, Quadrature, ExactColumns, Subspace, Sketch, Diagonal]
+ESTIMATORS: list[type[Estimator]] = [
+    Sweeps,
+    MaskCases,
+    Quadrature,
+    LastLayer,
+    ExactColumns,
+    Subspace,
+    Sketch,
+    Diagonal,
+]

@@ -28,13 +28,24 @@ class Demand:
         """The nodes whose added variance joins the next node's, so that a pointwise run makes one source."""
         self.column_outputs: set[int] = set()
         """The outputs whose covariance is read off columns."""
+        self.layer_outputs: set[int] = set()
+        """The outputs that are read off their `Head`."""
+        self.matrix_outputs: set[int] = set()
+        """The outputs W x of independent x, whose covariance is W D Wᵀ."""
         self.corrected: set[int] = set()
         """The nodes whose variance is read, and which the diagonal alone would get wrong."""
         self.needed: set[int] = set()
         """The nodes whose columns a later step, or an output, needs."""
         if not design.diagonal_only:
-            plain = {*targets, *graph.diagonal_outputs} - set(tail)
-            self.column_outputs = set(graph.outputs) - plain
+            lazy = graph.diagonal_outputs - (graph.partial_outputs if design.options.cov == "full" else set())
+            self.column_outputs = set(graph.outputs) - ({*targets, *lazy} - set(tail))
+            lazy -= {*targets, *tail}
+            # A matrix is the cheaper to read, but it tracks one axis only.
+            thin = {
+                n for n in graph.plain_outputs if design.options.cov != "full" or nodes[n].correlated_axes < 2
+            }
+            self.layer_outputs = lazy - thin
+            self.matrix_outputs = {n for n in lazy & thin if nodes[n].correlated_axes}
             self._find_corrected(targets, tail)
             self._find_needed(tail)
         self.carriers = self.needed | self.corrected
@@ -58,7 +69,7 @@ class Demand:
         return n not in self._fixed and (kind == "noise" or (kind == "nonlinear" and self._matches_moments))
 
     def _find_corrected(self, targets: Collection[int], tail: Collection[int]) -> None:
-        read = {n for n in self._graph.outputs if n not in targets}
+        read = {n for n in self._graph.outputs if n not in targets} - self.layer_outputs
         for n in filter(self._reads_variance, range(len(self._graph.nodes))):
             read.update(x for x in self._graph.nodes[n].operands if n not in tail or x in tail)
         doubtful: set[int] = set()

@@ -28,7 +28,7 @@ class Diagonal(Estimator):
         return work
 
     def error(self, design: Design) -> float:
-        nodes = [design.graph.nodes[n] for n in design.graph.outputs if _is_matrix_output(design, n)]
+        nodes = [design.graph.nodes[n] for n in design.demand.matrix_outputs]
         return UNTRACKED_AXIS_ERROR * any(node.correlated_axes > 1 for node in nodes)
 
     def is_exact(self, design: Design) -> bool:
@@ -40,7 +40,7 @@ class Diagonal(Estimator):
         return 'cov="diag" drops correlations' if design.diagonal_only else "each entry's mean and variance"
 
     def form(self, design: Design, n: int) -> tuple[str, str]:
-        if _is_matrix_output(design, n):
+        if n in design.demand.matrix_outputs:
             return "diagonal", "W D Wᵀ is worked out on request"
         drops = design.graph.nodes[n].breaks_diagonal and design.diagonal_only
         return "diagonal", 'cov="diag" drops its correlations' if drops else "it sums no correlated entries"
@@ -60,14 +60,8 @@ class Diagonal(Estimator):
         if n in run.design.demand.column_outputs:
             return None
         node, belief, correlation = run.design.graph.nodes[n], run.beliefs[n], None
-        if _is_matrix_output(run.design, n):
+        if n in run.design.demand.matrix_outputs:
             matrix, var = run.linear[n].matrix, run.beliefs[node.operands[0]].var[0]
             assert matrix is not None and node.matrix_axis is not None
             correlation = from_matrix(matrix, var, node.ndim + node.matrix_axis, node.independent)
         return belief.mean[0], belief.var[0], correlation
-
-
-def _is_matrix_output(design: Design, n: int) -> bool:
-    """Whether the node is an output W x of independent x, which no other estimator reads."""
-    own = n in design.graph.diagonal_outputs and n not in (*design.targets, *design.tail)
-    return own and not design.diagonal_only and design.graph.nodes[n].correlated_axes > 0

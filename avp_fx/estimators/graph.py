@@ -1,10 +1,12 @@
 """The random part of a model as estimators see it: facts about each node, with no operator and no tensor."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from avp_fx.core.layer_output import Arrangement
 from avp_fx.estimators.heuristics import ENTRY_WORK, LAUNCH_WORK
 
 
@@ -82,6 +84,38 @@ class Node:
         return kernels * (count * self.size * ENTRY_WORK + bool(count) * LAUNCH_WORK)
 
 
+@dataclass(frozen=True)
+class Head:
+    """An output that is one fixed layer of a tensor in which each entry follows one variable."""
+
+    before: tuple[int, ...]
+    """The nodes from the noise site to the layer's operand. Empty if its entries are all independent."""
+    layer: int
+    after: tuple[int, ...]
+    """The nodes from there to the output: a resampling, then moves and factors on each entry."""
+    shared: tuple[int, ...]
+    """The operand's axes, from the right, along which it follows one variable."""
+    parts: tuple[tuple[int, bool], ...]
+    """For a dense layer: the sizes that the operand's last axis splits into, and whether each is shared."""
+    taps: tuple[int, ...]
+    """The size of a convolution's kernel."""
+    reach: int | None
+    """How far apart two entries can be that the resampling combines. None without one."""
+    arrangement: Arrangement
+
+    @property
+    def tap_columns(self) -> int:
+        """How many variables of one channel meet in an output."""
+        return math.prod(n for axis, n in enumerate(self.taps, -len(self.taps)) if axis not in self.shared)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the covariance of any two entries can be worked out."""
+        if self.shared:
+            return self.tap_columns == 1
+        return self.reach is None
+
+
 @dataclass(frozen=True, eq=False)
 class NoiseGraph:
     """Nodes are numbered in the order in which they run."""
@@ -92,6 +126,8 @@ class NoiseGraph:
     """Of one row of the user's model."""
     fixed_work: float
     """The part of that which no noise reaches."""
+    heads: Mapping[int, Head] = field(default_factory=dict)
+    """By output."""
 
     @cached_property
     def users(self) -> list[list[int]]:
@@ -119,7 +155,18 @@ class NoiseGraph:
 
     @cached_property
     def diagonal_outputs(self) -> set[int]:
-        """The outputs that need no columns: their entries, or the inputs of their matrix, are independent."""
+        """The outputs that need no columns."""
+        return self.plain_outputs | set(self.heads)
+
+    @cached_property
+    def partial_outputs(self) -> set[int]:
+        """Those of them whose covariance is then known along one axis only."""
+        whole = {n for n, head in self.heads.items() if head.is_whole}
+        return {n for n in self.diagonal_outputs - whole if self.nodes[n].correlated_axes > 1}
+
+    @cached_property
+    def plain_outputs(self) -> set[int]:
+        """The outputs whose entries, or the inputs of whose matrix, are independent."""
         hard = {n for n, node in enumerate(self.nodes) if node.breaks_diagonal or node.reads_correlations}
         fit = (n for n in self.outputs if not self.nodes[n].correlated_axes or self.nodes[n].matrix_axis)
         return {n for n in fit if hard.isdisjoint(self.upstream([n]))}

@@ -5,12 +5,13 @@ have one leading axis, for the cases of a `Conditioning`; deviations may have mo
 must count axes from the right.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from avp_fx.core.layout import Map
+from avp_fx.core.masked_layer import Window
 from avp_fx.core.rows import Rows
 
 
@@ -29,6 +30,10 @@ class Linearization:
     """At a site that multiplies its operand by 1 + gain·ε."""
     matrix: Tensor | None = None
     """Where `push` is a product with one (outputs, inputs) matrix along the summed axis."""
+    kernel: tuple[Tensor, Window] | None = None
+    """Where `push` is a convolution with one weight."""
+    resampling: Callable[[], tuple[Tensor, ...]] | None = None
+    """Where `push` treats each axis of space apart: makes the (after, before) matrix of each."""
 
 
 @dataclass(frozen=True)

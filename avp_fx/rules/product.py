@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.layout import Map, batched
+from avp_fx.core.masked_layer import Window
 from avp_fx.core.numerics import root
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
@@ -177,7 +178,19 @@ def _convolution(x: Any, weight: Any, bias: Tensor | None, *settings: Any) -> St
     step = _bilinear(x, weight, product, reads, positions=positions)
     if pointwise and not strided and groups == 1 and not isinstance(weight, Random):
         step = _with_matrix(step, weight)
+    if not isinstance(weight, Random):
+        step = _with_kernel(step, weight, settings)
     return _with_bias(step, bias, space)
+
+
+def _with_kernel(step: Step, weight: Tensor, settings: Sequence[Any]) -> Step:
+    *sizes, transposed, extra, groups = settings
+    if not all(isinstance(n, int) for part in (*sizes, extra, weight.shape, [groups]) for n in part):
+        return step
+    stride, padding, dilation, extra = (tuple(per_axis(x, weight.ndim - 2)) for x in (*sizes, extra))
+    kernel = weight, Window(stride, padding, dilation, transposed, extra, groups)
+    facts: dict[str, Any] = {"has_kernel": True, "taps": tuple(weight.shape[2:])}
+    return replace(step, linearize=lambda: replace(step.linearize(), kernel=kernel), **facts)
 
 
 def _general(x: Tensor, weight: Tensor, bias: Any, sizes: Any, transposed: bool, groups: int) -> Tensor:

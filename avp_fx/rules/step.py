@@ -101,6 +101,9 @@ class Step:
     positions: tuple[int, ...] = ()
     """The output axes that the operator treats as space or time."""
     has_matrix: bool = False
+    taps: tuple[int, ...] = ()
+    """The size of its `Linearization.kernel`; or, with a `resampling`, how many neighbours that reads."""
+    has_kernel: bool = False
     grid_points: int = 0
     """How often `linearize` evaluates each entry, if it integrates on a grid. For the cost model."""
     note: str = ""

@@ -134,7 +134,7 @@ class Dependence:
                 if trails and all(len(t.indices) == 1 and not t.renumbered for t in trails.values()):
                     rows.append(trails)
                     break
-        return [_layout(shape, [row[n].indices[0] for row in rows]) for n, shape in enumerate(self.shapes)]
+        return [layout_of(shape, [row[n].indices[0] for row in rows]) for n, shape in enumerate(self.shapes)]
 
     def _row_candidates(self, axis: int) -> list[dict[int, Trail]]:
         """The axis of the first output, and in each other output the first or last axis of that size."""
@@ -174,7 +174,7 @@ def _pulled(trail: Trail, reads: Reads, shape: Shape, source: Shape, edge: tuple
     renumbered = trail.renumbered
     for index in trail.indices:
         if reads.reshaped:
-            if (parts := _reshaped(index, shape, source)) is None:
+            if (parts := reshaped(index, shape, source)) is None:
                 return None
             indices += parts
             continue
@@ -191,7 +191,7 @@ def _pulled(trail: Trail, reads: Reads, shape: Shape, source: Shape, edge: tuple
 
 
 @lru_cache(maxsize=4096)
-def _quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
+def quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
     ratio = whole / part
     if not ratio.is_integer and ratio.has(sympy.Add):
         ratio = sympy.cancel(ratio)
@@ -199,7 +199,7 @@ def _quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
 
 
 @lru_cache(maxsize=4096)
-def _reshaped(index: Index, shape: Shape, source: Shape) -> tuple[Index, ...] | None:
+def reshaped(index: Index, shape: Shape, source: Shape) -> tuple[Index, ...] | None:
     """The same index of the flat position, as parts of the axes of `source`, outermost first."""
     low = index.inner * math.prod(shape[len(shape) + index.axis + 1 :])
     high, stride = low * index.size, _ONE
@@ -207,13 +207,13 @@ def _reshaped(index: Index, shape: Shape, source: Shape) -> tuple[Index, ...] | 
     for axis in range(-1, -len(source) - 1, -1):
         bottom, top = stride, stride * source[axis]
         stride = top
-        if source[axis] == 1 or _quotient(bottom, high) or _quotient(low, top):
+        if source[axis] == 1 or quotient(bottom, high) or quotient(low, top):
             continue
-        start = low if _quotient(low, bottom) else bottom if _quotient(bottom, low) else None
-        end = high if _quotient(top, high) else top if _quotient(high, top) else None
-        if start is None or end is None or (size := _quotient(end, start)) is None:
+        start = low if quotient(low, bottom) else bottom if quotient(bottom, low) else None
+        end = high if quotient(top, high) else top if quotient(high, top) else None
+        if start is None or end is None or (size := quotient(end, start)) is None:
             return None
-        parts.insert(0, Index(axis, _quotient(start, bottom), size))
+        parts.insert(0, Index(axis, quotient(start, bottom), size))
     return tuple(parts)
 
 
@@ -226,13 +226,13 @@ def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(merged)
 
 
-def _layout(shape: Shape, rows: Sequence[Index]) -> Layout:
+def layout_of(shape: Shape, rows: Sequence[Index]) -> Layout:
     parts: list[Shape] = []
     places: dict[Index, int] = {}
     for axis, outer in enumerate(shape, -len(shape)):
         own, split = [index for index in rows if index.axis == axis], []
-        for index in sorted(own, key=lambda i: sum(bool(_quotient(other.inner, i.inner)) for other in own)):
-            if (before := _quotient(outer, index.inner * index.size)) != 1:
+        for index in sorted(own, key=lambda i: sum(bool(quotient(other.inner, i.inner)) for other in own)):
+            if (before := quotient(outer, index.inner * index.size)) != 1:
                 split.append(before)
             places[index] = sum(map(len, parts)) + len(split)
             split.append(index.size)

@@ -9,6 +9,7 @@ from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
 from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, UNKNOWN_RATE
 from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.analysis.heads import heads
 from avp_fx.passes.analysis.pooling import poolings
 from avp_fx.passes.editing import drop_rate, value
 from avp_fx.rules.noise import DROP
@@ -60,4 +61,5 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
         )
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
-    return NoiseGraph(nodes, tuple(facts.outputs), forward.per_row(rows), fixed.per_row(rows))
+    works = forward.per_row(rows), fixed.per_row(rows)
+    return NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes))

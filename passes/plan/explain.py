@@ -25,6 +25,8 @@ def explain(facts: Dependence, decision: Decision, cost: float, exact: bool, not
     costs = {e: e.work(design) / design.graph.forward_work for e in design.estimators}
     estimators = [EstimatorPlan(e.name, costs[e], e.is_exact(design), e.reason(design)) for e in costs]
     estimators += [EstimatorPlan(name, None, None, reason) for name, reason in decision.left_out.items()]
+    if exact and not has_exact_covariance(design):
+        exact, notes = False, [*notes, "The means and variances are exact, and the correlations are not."]
     return Plan(tuple(sites), tuple(nodes), exact, cost, (*notes, *remarks), tuple(estimators))
 
 
@@ -42,9 +44,26 @@ def _site(node: fx.Node) -> NoiseSite:
 
 def exactness(design: Design) -> list[bool]:
     """For each node, whether its mean and variance are free of any approximation."""
+    modelled, carried = _soundness(design)
+    for n in design.demand.layer_outputs:
+        head = design.graph.heads[n]
+        carried[n] = bool(head.before) or carried[design.graph.nodes[head.layer].operands[0]]
+    return [modelled[n] if n in design.targets else carried[n] for n in range(len(carried))]
+
+
+def has_exact_covariance(design: Design) -> bool:
+    """Given exact variances, whether each correlation that the outputs track is exact too."""
+    correlated = {n for n in design.graph.outputs if design.graph.nodes[n].correlated_axes}
+    if design.diagonal_only:
+        return not any(design.graph.nodes[n].size for n in correlated)
+    modelled, carried = _soundness(design)[0], correlated & design.demand.column_outputs - set(design.tail)
+    return all(modelled[n] and all(e.is_exact(design) for e in design.present(n)) for n in carried)
+
+
+def _soundness(design: Design) -> tuple[list[bool], list[bool]]:
+    """Whether each node's mean and linear sources are right, and whether the variance that it carries is."""
     nodes = design.graph.nodes
     exact = {estimator for estimator in design.estimators if estimator.is_exact(design)}
-    # Whether a node's mean and linear sources are right, and whether the variance that it carries is too.
     modelled: list[bool] = []
     carried: list[bool] = []
     for n, node in enumerate(nodes):
@@ -64,4 +83,4 @@ def exactness(design: Design) -> list[bool]:
         modelled.append(sound and (node.kind == "linear" or noise_is_right))
         restarts = sound and n in design.tail and node.operands[0] in design.targets
         carried.append(restarts or (known and (not node.breaks_diagonal or (sound and tracked))))
-    return [modelled[n] if n in design.targets else carried[n] for n in range(len(nodes))]
+    return modelled, carried

@@ -19,12 +19,18 @@ def maps():
     return nn.Sequential(*layers, nn.Conv2d(6, 2, 3)), (3, 4, 4)
 
 
+def head():
+    layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Dropout2d(0.3), nn.Conv2d(16, 4, 3)]
+    return nn.Sequential(*layers), (3, 12, 12)
+
+
 # Each with the shape of a row, and the error that any design may leave on it.
 MODELS = {
     "linear": (lambda: (nn.Sequential(nn.Dropout(0.3), nn.Linear(40, 40), nn.Linear(40, 3)), (40,)), 0.15),
     "dense": (lambda: (mlp(6, 96, 96, 96, 2), (6,)), 0.12),
     "few masks": (lambda: (nn.Sequential(nn.Dropout(0.1), *mlp(5, 64, 2)), (5,)), 0.1),
     "maps": (maps, 0.2),
+    "head": (head, 0.15),
 }
 
 

@@ -1,0 +1,177 @@
+"""A `MaskedLayer`'s covariance between the entries of a result, which may have been moved and indexed."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.entries import batches, is_constant, numbered, same, untracked
+from avp_fx.core.masked_layer import MaskedLayer
+from avp_fx.core.numerics import cholesky, root
+from avp_fx.core.probes import normal_points, signed_columns
+
+# So few classes get cubature points of their own, through a factor that is as many times the result's size.
+_MOST_FACTORED_CLASSES = 32
+# Otherwise the layer's variables share this many coordinates of the points, with fixed signs.
+_COORDINATES = 1021
+
+
+class Arrangement(NamedTuple):
+    """From the layer's output to the result: split the classes, permute, and reshape."""
+
+    classes: tuple[int, ...]
+    order: tuple[int, ...]
+    class_axis: int | None
+    """The axis of the result that holds the classes in order and nothing else, if there is one."""
+    keeps_rows: bool
+    """Whether the first axis is still the same."""
+
+
+@dataclass(frozen=True)
+class LayerOutput:
+    layer: MaskedLayer
+    arrangement: Arrangement
+    shape: Sequence[int]
+    places: Tensor | None = None
+    """Once indexed: where each entry lies in the layer's flat output."""
+
+    def arranged(self, stack: Tensor) -> Tensor:
+        """From (count, *layer.shape) to (count, *shape)."""
+        if self.places is not None:
+            return stack.flatten(1)[:, self.places]
+        split = stack.unflatten(self.layer.class_axis + 1, self.arrangement.classes)
+        return split.permute(0, *(1 + a for a in self.arrangement.order)).reshape(stack.shape[0], *self.shape)
+
+    def located(self) -> Tensor:
+        if self.places is not None:
+            return self.places
+        shape = self.layer.shape
+        return self.arranged(numbered(shape, range(len(shape)), self.layer.noise.device)[None])[0]
+
+    def matrix(self, dim: int) -> Tensor:
+        if self.places is None and dim == self.arrangement.class_axis:
+            return self.arranged(self.layer.gram()).movedim(0, -1).movedim(dim, -2)
+        if not math.prod(self.shape):
+            return self.layer.noise.new_zeros(*self.located().movedim(dim, -1).shape, self.shape[dim])
+        own = self._on_its_rows()
+        layer, together = own.layer, same(own._blocks(), dim)
+        sliding = own.number(layer.sliding_axes)
+        slides = not is_constant(sliding, dim) and bool((together & ~same(sliding, dim)).any())
+        if layer.has_fields and not layer.shared and not (slides and layer.resampling):
+            return own._from_fields(dim, together, slides)
+        if slides:
+            raise untracked()
+        if layer.has_fields and own._runs_along_classes(dim):
+            return own._from_fields(dim, together, False)
+        factors = (own.arranged(columns).movedim(0, -1).movedim(dim, -2) for columns in layer.columns())
+        return reduce(torch.add, (x @ x.mT for x in factors)) * together
+
+    def draws(self, count: int) -> Tensor:
+        own = self._on_its_rows()
+        noise, sizes = own.layer.noise, own._variables()
+        pieces = batches(noise.new_empty(count), noise)
+        return torch.cat(
+            [own.arranged(own.layer.response(x.new_empty(len(x), *sizes).normal_())) for x in pieces]
+        )
+
+    def deviations(self, var: Tensor, gain: Tensor | None, dim: int, count: int) -> Iterator[Tensor]:
+        """Cubature points, right along `dim`. They are the same in each row, unless `dim` crosses rows."""
+        own = self._on_its_rows()
+        layer, classes, axis = own.layer, own.layer.weight.shape[0], own.layer.class_axis
+        along_classes = own._runs_along_classes(dim)
+        if along_classes and classes <= _MOST_FACTORED_CLASSES:
+            factor = own.arranged(own.class_factor())
+            factor = factor if gain is None else factor * gain
+            for points in batches(normal_points(count, classes, var), var):
+                yield torch.einsum("pr,r...->p...", points, factor)
+            return
+        if own.places is None:
+            crosses_rows = dim == 0 or not own.arrangement.keeps_rows
+        else:
+            crosses_rows = not is_constant(own.number([0]), dim)
+        alike = range(axis if along_classes else 0 if crosses_rows else min(axis, 1))
+        sizes = [1 if a in alike else size for a, size in enumerate(own._variables())]
+        varying = [size for size in sizes if not (isinstance(size, int) and size == 1)]
+        signed = signed_columns(varying, _COORDINATES, 0, var.device)
+        coordinate, sign = signed.abs().long() - 1, signed.sign()
+
+        def responses() -> Iterator[Tensor]:
+            for points in batches(normal_points(count, _COORDINATES, var)[::2], layer.noise):
+                yield own.arranged(
+                    layer.response((points[:, coordinate] * sign).reshape(len(points), *sizes))
+                )
+
+        # So few points get each variance only roughly right. They are made twice, so that none is stored.
+        seen = reduce(torch.add, (x.square().sum(0) for x in responses())) / (count // 2)
+        scale = root(var) / root(seen) * (1 if gain is None else gain.sign())
+        for response in responses():
+            yield torch.stack([response * scale, response * -scale], 1).flatten(0, 1)
+
+    def _runs_along_classes(self, dim: int) -> bool:
+        """Whether the entries along `dim` lie at one position of one row."""
+        if self.places is None:
+            return dim == self.arrangement.class_axis
+        return is_constant(self.number(set(range(self.layer.noise.ndim)) - {self.layer.class_axis}), dim)
+
+    def class_factor(self) -> Tensor:
+        """(classes, *layer.shape): columns that are right at each position."""
+        axis = self.layer.class_axis
+        return cholesky(self.layer.gram().movedim(0, -1).movedim(axis, -2)).movedim(-1, axis + 1)
+
+    def _variables(self) -> list[int]:
+        noise = self.layer.noise
+        return [1 if a in self.layer.shared else size for a, size in enumerate(noise.shape, -noise.ndim)]
+
+    def _on_its_rows(self) -> "LayerOutput":
+        """Without the rows of the layer that an index has left out."""
+        if self.places is None or not self.layer.class_axis or not self.places.numel():
+            return self
+        size = math.prod(self.layer.shape[1:])
+        used = torch.zeros(len(self.layer.noise), dtype=torch.bool, device=self.places.device)
+        used[row := self.places // size] = True
+        places = (used.cumsum(0) - 1)[row] * size + self.places % size
+        return replace(self, layer=replace(self.layer, noise=self.layer.noise[used]), places=places)
+
+    def number(self, axes: Iterable[int]) -> Tensor:
+        """For each entry, a number for its place along these axes of the layer's output."""
+        shape = self.layer.shape
+        return self.arranged(numbered(shape, axes, self.layer.noise.device).expand(1, *shape))[0]
+
+    def _blocks(self) -> Tensor:
+        layer = self.layer
+        group = self.number([layer.class_axis]) // (layer.weight.shape[0] // layer.blocks)
+        return self.number(layer.independent_axes) * layer.blocks + group
+
+    def _from_fields(self, dim: int, together: Tensor, slides: bool) -> Tensor:
+        """One convolution for each class, and for each offset at which it has a partner."""
+        layer, size = self.layer, self.shape[dim]
+
+        def lines(numbers: Tensor) -> Tensor:
+            return numbers.movedim(dim, -1).reshape(-1, size)
+
+        places, classes = lines(self.located()), lines(self.number([layer.class_axis]))
+        space = range(layer.class_axis + 1, layer.noise.ndim)
+        positions = torch.stack([lines(self.number([a])) for a in space], -1) if slides else None
+        found = layer.noise.new_zeros(len(places), size, size)
+        for partner in classes.unique().tolist():
+            line, slot = (classes == partner).nonzero(as_tuple=True)
+            if positions is None:
+                field = layer.field(partner)
+                assert field is not None
+                found[line, slot] = field.flatten()[places[line]]
+                continue
+            offsets = positions[line, slot][:, None] - positions[line]
+            near = together.reshape(-1, size, size)[line, slot] & (offsets.abs() <= layer.span).all(-1)
+            pair, other = near.nonzero(as_tuple=True)
+            offsets, covariance = offsets[near], found.new_zeros(len(pair))
+            codes = reduce(lambda code, n: code * (2 * layer.span + 1) + n, offsets.unbind(-1))
+            for code in codes.unique():
+                chosen = codes == code
+                if (field := layer.field(partner, tuple(offsets[chosen][0].tolist()))) is not None:
+                    covariance[chosen] = field.flatten()[places[line[pair[chosen]], other[chosen]]]
+            found[line[pair], slot[pair], other] = covariance
+        return found.reshape(together.shape) * together
