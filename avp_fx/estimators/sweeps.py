@@ -111,8 +111,7 @@ def _count(design: Design) -> int:
 
 def paths_to_outputs(graph: NoiseGraph) -> list[list[int]]:
     """From a target to each output whose covariance the diagonal cannot give whole, narrowest first."""
-    partial = {n for n in graph.diagonal_outputs if graph.nodes[n].correlated_axes > 1}
-    wanting = (n for n in graph.outputs if n in partial or n not in graph.diagonal_outputs)
+    wanting = (n for n in graph.outputs if n in graph.partial_outputs or n not in graph.diagonal_outputs)
     return sorted((_path(graph, n) for n in wanting), key=lambda path: graph.nodes[path[0]].entries)
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,23 @@ def _over_space(x: Random, space: int, push: Map, spread: Map, mixes: bool = Tru
     return linear([x], [reads], batched(push, space + 1), batched(spread, space + 1), positions=axes)
 
 
+def _separable(step: Step, x: Random, taps: Sequence[int], along: Map) -> Step:
+    """`along(t, only)` is the operator on the last axis, where `only` cuts its settings down to one axis."""
+
+    def matrix(axis: int) -> Tensor:
+        def only(values: Sequence[Any], neutral: Any) -> list[Any]:
+            return [*[neutral] * (len(taps) - 1), values[axis]]
+
+        size = x.shape[axis]
+        identity = torch.eye(size, dtype=x.mean.dtype, device=x.mean.device)
+        return along(identity.reshape(1, size, *only(x.shape, 1)), only).reshape(size, -1).T
+
+    def matrices() -> tuple[Tensor, ...]:
+        return tuple(map(matrix, range(-len(taps), 0)))
+
+    return replace(step, linearize=lambda: replace(step.linearize(), resampling=matrices), taps=tuple(taps))
+
+
 def _avg_pool(op: Any, space: int, x: Random, kernel: Sequence[int], *settings: Any) -> Step:
     stride, padding, ceil_mode, count_include_pad, given = with_defaults(settings, (), 0, False, True, None)
 
@@ -38,7 +56,13 @@ def _avg_pool(op: Any, space: int, x: Random, kernel: Sequence[int], *settings: 
         return pool(v) * (pool(ones) / pool(ones, 1))
 
     overlaps = any(map(operator.lt, per_axis(stride or kernel, space), per_axis(kernel, space)))
-    return _over_space(x, space, pool, spread, overlaps)
+    step = _over_space(x, space, pool, spread, overlaps)
+    sizes, steps, margins = (per_axis(n, space) for n in (kernel, stride or kernel, padding))
+
+    def along(t: Tensor, only: Any) -> Tensor:
+        return op(t, only(sizes, 1), only(steps, 1), only(margins, 0), ceil_mode, count_include_pad)
+
+    return step if given else _separable(step, x, sizes, along)
 
 
 rule(aten.avg_pool2d.default)(partial(_avg_pool, aten.avg_pool2d.default, 2))
@@ -97,14 +121,20 @@ def _interpolate(op: Any, space: int, taps: int, smooths: bool, x: Random, size:
     def resample(t: Tensor) -> Tensor:
         return op(t, list(size), *settings)
 
+    def along(t: Tensor, only: Any) -> Tensor:
+        corners = [setting for setting in settings if isinstance(setting, bool)]
+        scales = [*settings[len(corners) :], *[None] * space][:space]
+        return op(t, only(size, 1), *corners, *only(scales, None))
+
     if taps == 1:
-        return _over_space(x, space, resample, resample, sums=False)
+        return _separable(_over_space(x, space, resample, resample, sums=False), x, [1] * space, along)
     periods = [taps] * space
     if smooths:
         ratios = [int(n) / max(1, int(m) - 1) for n, m in zip(x.shape[-space:], size, strict=True)]
         pairs = zip(x.shape[-space:], ratios, strict=True)
         periods = [min(int(n), math.ceil(taps * max(1, ratio)) + 2) for n, ratio in pairs]
-    return _over_space(x, space, resample, _squared_weights(resample, periods))
+    step = _over_space(x, space, resample, _squared_weights(resample, periods))
+    return step if smooths else _separable(step, x, periods, along)
 
 
 def _with_size(op: Any, space: int, x: Tensor, size: Any, *settings: Any) -> Tensor:
