@@ -189,6 +189,11 @@ class Correlation:
         others = [a for a in range(layer.noise.ndim) if a != layer.class_axis]
         axes = range(layer.noise.ndim), layer.independent_axes, set(others) - set(layer.independent_axes)
         labels = torch.stack([output.number(own) for own in axes])
+        if layer.window is None and not layer.shared:
+            # As `from_matrix`, since the factor would hold the weight once for each row.
+            columns = layer.weight[..., 0].T[:, collapsed(output.number([layer.class_axis]))]
+            scales = layer.noise.reshape(-1, len(columns)).T[:, collapsed(output.number(others))]
+            return Correlation(columns, scales, self.gain, labels)
         return Correlation(output.arranged(output.class_factor()), gain=self.gain, labels=labels)
 
     def _trusted(self, var: Tensor, dim: int) -> Tensor:

@@ -14,8 +14,8 @@ from avp_fx.core.masked_layer import MaskedLayer
 from avp_fx.core.numerics import cholesky, root
 from avp_fx.core.probes import normal_points, signed_columns
 
-# So few classes get cubature points of their own, through a factor that is as many times the result's size.
-_MOST_FACTORED_CLASSES = 32
+# A factor is as many times the result's size as it has columns. So few get cubature points of their own.
+_MOST_FACTOR_COLUMNS = 32
 # Otherwise the layer's variables share this many coordinates of the points, with fixed signs.
 _COORDINATES = 1021
 
@@ -83,10 +83,13 @@ class LayerOutput:
         own = self._on_its_rows()
         layer, classes, axis = own.layer, own.layer.weight.shape[0], own.layer.class_axis
         along_classes = own._runs_along_classes(dim)
-        if along_classes and classes <= _MOST_FACTORED_CLASSES:
+        if (
+            along_classes
+            and min(classes, layer.width if layer.blocks == 1 else classes) <= _MOST_FACTOR_COLUMNS
+        ):
             factor = own.arranged(own.class_factor())
             factor = factor if gain is None else factor * gain
-            for points in batches(normal_points(count, classes, var), var):
+            for points in batches(normal_points(count, factor.shape[0], var), var):
                 yield torch.einsum("pr,r...->p...", points, factor)
             return
         if own.places is None:
@@ -118,7 +121,9 @@ class LayerOutput:
         return is_constant(self.number(set(range(self.layer.noise.ndim)) - {self.layer.class_axis}), dim)
 
     def class_factor(self) -> Tensor:
-        """(classes, *layer.shape): columns that are right at each position."""
+        """(count, *layer.shape): at most a column for each class. They are right at each position."""
+        if self.layer.blocks == 1 and self.layer.width <= self.layer.weight.shape[0]:
+            return torch.cat(list(self.layer.columns()))
         axis = self.layer.class_axis
         return cholesky(self.layer.gram().movedim(0, -1).movedim(axis, -2)).movedim(-1, axis + 1)
 
@@ -149,6 +154,8 @@ class LayerOutput:
     def _from_fields(self, dim: int, together: Tensor, slides: bool) -> Tensor:
         """One convolution for each class, and for each offset at which it has a partner."""
         layer, size = self.layer, self.shape[dim]
+        assert layer.window is not None
+        span = layer.window.span(layer.weight.shape[2:])
 
         def lines(numbers: Tensor) -> Tensor:
             return numbers.movedim(dim, -1).reshape(-1, size)
@@ -165,10 +172,10 @@ class LayerOutput:
                 found[line, slot] = field.flatten()[places[line]]
                 continue
             offsets = positions[line, slot][:, None] - positions[line]
-            near = together.reshape(-1, size, size)[line, slot] & (offsets.abs() <= layer.span).all(-1)
+            near = together.reshape(-1, size, size)[line, slot] & (offsets.abs() <= span).all(-1)
             pair, other = near.nonzero(as_tuple=True)
             offsets, covariance = offsets[near], found.new_zeros(len(pair))
-            codes = reduce(lambda code, n: code * (2 * layer.span + 1) + n, offsets.unbind(-1))
+            codes = reduce(lambda code, n: code * (2 * span + 1) + n, offsets.unbind(-1))
             for code in codes.unique():
                 chosen = codes == code
                 if (field := layer.field(partner, tuple(offsets[chosen][0].tolist()))) is not None:

@@ -8,6 +8,7 @@ If each input has a variable of its own, a covariance is a convolution of a² wi
 If a mask is shared, the terms of one variable are summed first: they make a column.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -37,6 +38,11 @@ class Window(NamedTuple):
     output_padding: Offset
     groups: int
 
+    def span(self, kernel: Sequence[int]) -> int:
+        """No two outputs that are further apart along an axis read the same input."""
+        sizes = zip(kernel, self.stride, self.dilation, strict=True)
+        return max(d * (k - 1) // (1 if self.transposed else s) for k, s, d in sizes)
+
 
 @dataclass(frozen=True)
 class MaskedLayer:
@@ -51,8 +57,8 @@ class MaskedLayer:
     """The axes of `noise`, from the right, along which it follows one variable."""
     resampling: tuple[Tensor, ...] = ()
     """An (after, before) matrix for each axis of space, applied to the layer's output."""
-    reach: int = 0
-    """How far apart two positions can be that one row of such a matrix reads."""
+    reach: int | None = 0
+    """How far apart two correlated positions can be that one row of such a matrix reads. None: far."""
 
     @property
     def space(self) -> int:
@@ -91,17 +97,21 @@ class MaskedLayer:
         return [first + a for a in own if kernel[a] > 1 or self.resampling]
 
     @property
-    def span(self) -> int:
-        """No two outputs that are further apart along an axis read the same input."""
-        return max(self.window.dilation) * (max(self.weight.shape[2:]) - 1) if self.window else 0
-
-    @property
     def has_fields(self) -> bool:
         """Whether `field` takes one convolution for each offset."""
         if self.window is None or not self.shared:
             return self.window is not None
-        in_place = set(self.window.stride) == {1} and not any((*self.window.padding, *self.window[4]))
-        return self._by_channel and in_place and set(self.weight.shape[2:]) == {1}
+        stride, padding, dilation, transposed, extra, _ = self.window
+        sizes = zip(self.weight.shape[2:], stride, dilation, strict=True)
+        one_tap = all(d * (k - 1) < (s if transposed else 1) for k, s, d in sizes)
+        in_place = set(stride) == {1} and not any((*padding, *extra))
+        return self._by_channel and one_tap and self.reach is not None and (in_place or not self.reach)
+
+    @property
+    def width(self) -> int:
+        """How many `columns` there are."""
+        taps = (k for axis, k in enumerate(self.weight.shape[2:], -self.space) if axis not in self.shared)
+        return math.prod(taps) * (self.weight.shape[1] if self._by_channel else 1)
 
     @property
     def _sizes(self) -> Sequence[int]:
@@ -127,6 +137,8 @@ class MaskedLayer:
         # An offset and its opposite give the same sum.
         offsets = self._offsets()[len(self._offsets()) // 2 :]
         found = self._fields(self.weight, offsets) if self.has_fields else self._fields_of_columns(offsets)
+        if self.reach is None:
+            return found[offsets[0]]
         total = self._combined({at: 2 * x if any(at) else x for at, x in found.items()})
         return total.clamp_min(0) if self.resampling else total
 
@@ -214,6 +226,7 @@ class MaskedLayer:
             parts: dict[Offset, list[Tensor]] = {offset: [] for offset in offsets}
             for weight in kernel.unflatten(0, (groups, -1)).split(at_once, 1):
                 columns = self._columns(loading, weight.flatten(0, 1))
+                columns = self._resampled(columns) if self.reach is None else columns
                 for offset in offsets:
                     summed = (columns * _rolled(columns, offset)).sum(0)
                     parts[offset].append(summed.unflatten(axis, (groups, -1)))
@@ -229,7 +242,8 @@ class MaskedLayer:
         return batched(lambda t: torch.convolution(t, kernel, None, *settings, groups), self.space + 1)(x)
 
     def _offsets(self) -> list[Offset]:
-        return list(product(range(-self.reach, self.reach + 1), repeat=self.space))
+        reach = self.reach or 0
+        return list(product(range(-reach, reach + 1), repeat=self.space))
 
     def _resampled(self, x: Tensor) -> Tensor:
         for axis, matrix in enumerate(self.resampling, -self.space):

@@ -36,7 +36,7 @@ def trusted(factor: Tensor) -> Tensor:
 
 def contrasts(centred: Tensor) -> Tensor:
     """For columns (count, …) that sum to zero: one fewer, uncorrelated, with the same outer products."""
-    return centred[1:] + centred[:1] / (math.sqrt(len(centred)) + 1) if len(centred) > 1 else centred
+    return centred[1:] - centred[:1] / (math.sqrt(len(centred)) + 1) if len(centred) > 1 else centred
 
 
 def _filter(unit: Tensor) -> Tensor:

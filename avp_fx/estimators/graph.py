@@ -99,8 +99,10 @@ class Head:
     """For a dense layer: the sizes that the operand's last axis splits into, and whether each is shared."""
     taps: tuple[int, ...]
     """The size of a convolution's kernel."""
+    resampling: Literal["none", "local", "mean"]
+    """Of the layer's output, over space."""
     reach: int | None
-    """How far apart two entries can be that the resampling combines. None without one."""
+    """See `MaskedLayer`."""
     arrangement: Arrangement
 
     @property
@@ -113,7 +115,7 @@ class Head:
         """Whether the covariance of any two entries can be worked out."""
         if self.shared:
             return self.tap_columns == 1
-        return self.reach is None
+        return self.resampling == "none"
 
 
 @dataclass(frozen=True, eq=False)

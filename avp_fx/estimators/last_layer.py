@@ -103,8 +103,11 @@ def _layer(run: Run, head: Head) -> MaskedLayer:
     layer = MaskedLayer(
         regrouped(weight, window.groups) if window.transposed else weight, noise, window, head.shared
     )
-    if head.reach is None:
+    if head.resampling == "none":
         return layer
+    if head.resampling == "mean":
+        sizes = linear.mean.shape[-layer.space :]
+        return replace(layer, resampling=tuple(noise.new_ones(1, n) / n for n in sizes), reach=head.reach)
     matrices = run.linear[head.after[0]].resampling
     assert matrices is not None
     return replace(layer, resampling=matrices(), reach=head.reach)
@@ -121,7 +124,7 @@ def _by_variable(x: Tensor, head: Head) -> Tensor:
 
 def _gain(run: Run, head: Head) -> Tensor | None:
     """The factor that the steps after the layer and its resampling put on each entry."""
-    steps = head.after[head.reach is not None :]
+    steps = head.after[head.resampling != "none" :]
     # What only moves entries moves their variances alike.
     if all(run.linear[n].push is run.linear[n].spread for n in steps):
         return None

@@ -189,7 +189,11 @@ def _with_kernel(step: Step, weight: Tensor, settings: Sequence[Any]) -> Step:
         return step
     stride, padding, dilation, extra = (tuple(per_axis(x, weight.ndim - 2)) for x in (*sizes, extra))
     kernel = weight, Window(stride, padding, dilation, transposed, extra, groups)
-    facts: dict[str, Any] = {"has_kernel": True, "taps": tuple(weight.shape[2:])}
+    facts: dict[str, Any] = {
+        "has_kernel": True,
+        "taps": tuple(weight.shape[2:]),
+        "span": kernel[1].span(weight.shape[2:]),
+    }
     return replace(step, linearize=lambda: replace(step.linearize(), kernel=kernel), **facts)
 
 

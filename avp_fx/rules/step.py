@@ -104,6 +104,8 @@ class Step:
     taps: tuple[int, ...] = ()
     """The size of its `Linearization.kernel`; or, with a `resampling`, how many neighbours that reads."""
     has_kernel: bool = False
+    span: int = 0
+    """With a kernel: see `Window.span`."""
     grid_points: int = 0
     """How often `linearize` evaluates each entry, if it integrates on a grid. For the cost model."""
     note: str = ""

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import sympy
 
 from avp_fx.core.layer_output import Arrangement
 from avp_fx.estimators.graph import Head, Node
-from avp_fx.passes.analysis.dependence import Dependence, Index, layout_of, quotient, reshaped
+from avp_fx.passes.analysis.dependence import Dependence, Index, Shape, layout_of, quotient, reshaped
+from avp_fx.passes.editing import aten
 
 _ONE = sympy.Integer(1)
 # A resampling takes a convolution for each offset between two entries that it reads.
@@ -27,9 +29,9 @@ def _head(facts: Dependence, nodes: Sequence[Node], output: int) -> Head | None:
     layers = [n for n in path[1:] if facts.steps[n].has_kernel or facts.steps[n].has_matrix]
     if not layers:
         return None
-    layer, step = layers[-1], facts.steps[layers[-1]]
+    layer, taps = layers[-1], facts.steps[layers[-1]].taps
     before, after = path[: path.index(layer)], path[path.index(layer) + 1 :]
-    shape, space = facts.shapes[before[-1]], len(step.taps)
+    shape, space = facts.shapes[before[-1]], len(taps)
     if not shape[-space - 1].is_number or not facts.shapes[layer][-space - 1].is_number:
         return None
 
@@ -38,38 +40,60 @@ def _head(facts: Dependence, nodes: Sequence[Node], output: int) -> Head | None:
         variables = _variables(facts, before)
     else:
         variables, before = _whole_axes(shape), []
-    if variables is None:
+    if variables is None or (sharing := _sharing(shape, variables, is_dense=not space)) is None:
         return None
+    shared, parts = sharing
+
+    resampling, reach = _resampling(facts, after[0], space) if after else ("none", 0)
+    start = facts.shapes[after[0] if resampling == "local" else layer]
+    if resampling != "none":
+        positions = range(-space, 0)
+        if shared and not all(axis in shared or shape[axis] == 1 for axis in positions):
+            return None
+        shared = tuple(sorted({*shared, *positions})) if shared else ()
+        # Outputs that are further apart than that share no entry's own variable.
+        reach = reach if shared else min(facts.steps[layer].span, math.inf if reach is None else reach)
+        if reach is not None and (2 * reach + 1) ** space > _MOST_OFFSETS:
+            if not shared:
+                return None
+            reach = None
+    if resampling == "mean":
+        start = (*start[:-space], *[_ONE] * space)
+    arrangement = _arrangement(facts, start, after[resampling == "local" :], space, resampling == "mean")
+    return arrangement and Head(
+        tuple(before), layer, tuple(after), shared, parts, taps, resampling, reach, arrangement
+    )
+
+
+def _sharing(shape: Shape, variables: Sequence[Index], is_dense: bool) -> tuple[Any, Any] | None:
+    """A head's `shared` and `parts`. Only the axis that a dense layer sums may be shared in part."""
     layout = layout_of(shape, variables)
-    places = accumulate(map(len, layout.parts), initial=0)
+    starts = accumulate(map(len, layout.parts), initial=0)
     parts = [
-        [(size, start + i not in layout.positions and size != 1) for i, size in enumerate(sizes)]
-        for sizes, start in zip(layout.parts, places, strict=False)
+        [(size, place not in layout.positions and size != 1) for place, size in enumerate(sizes, start)]
+        for sizes, start in zip(layout.parts, starts, strict=False)
     ]
-    last = [] if space else parts.pop()
-    if any(len({common for _, common in axis}) > 1 for axis in parts):
-        return None
-    if not all(size.is_number for size, _ in last):
+    last = parts.pop() if is_dense else []
+    if any(len({common for _, common in axis}) > 1 for axis in parts) or not all(
+        n.is_number for n, _ in last
+    ):
         return None
     shared = tuple(axis for axis, own in enumerate(parts, -len(shape)) if own[0][1])
-
-    taps = facts.steps[after[0]].taps if after else ()
-    reach = max(taps) - 1 if taps and all(isinstance(n, int) for n in taps) else None
-    if reach is not None:
-        # A matrix for one long axis would be too large.
-        fits = len(taps) == space > 1 and (2 * reach + 1) ** space <= _MOST_OFFSETS
-        if not fits or (shared and not all(a in shared or shape[a] == 1 for a in range(-space, 0))):
-            return None
-        shared = tuple(sorted({*shared, *range(-space, 0)})) if shared else ()
-    moves = after[reach is not None :]
-    arrangement = _arrangement(facts, nodes[moves[0]].operands[0] if moves else output, moves, space)
-    if arrangement is None:
-        return None
-    split = tuple((int(size), common) for size, common in last)
-    return Head(tuple(before), layer, tuple(after), shared, split, step.taps, reach, arrangement)
+    return shared, tuple((int(size), common) for size, common in last)
 
 
-def _whole_axes(shape: Sequence[sympy.Expr]) -> list[Index]:
+def _resampling(facts: Dependence, n: int, space: int) -> tuple[Any, Any]:
+    """What the step does over space, and how far apart two entries can be that it combines."""
+    step = facts.steps[n]
+    if space and facts.nodes[n].target == aten.mean.dim and step.reads[0].summed == set(range(-space, 0)):
+        return "mean", None
+    # A matrix for one long axis would be too large.
+    if len(step.taps) == space > 1 and all(isinstance(size, int) for size in step.taps):
+        return "local", max(step.taps) - 1
+    return "none", 0
+
+
+def _whole_axes(shape: Shape) -> list[Index]:
     return [Index(axis, _ONE, size) for axis, size in enumerate(shape, -len(shape)) if size != 1]
 
 
@@ -103,15 +127,17 @@ def _variables(facts: Dependence, path: Sequence[int]) -> list[Index] | None:
     return indices
 
 
-def _arrangement(facts: Dependence, start: int, moves: Sequence[int], space: int) -> Arrangement | None:
-    """The steps after `start` as one permutation, if they only reshape, permute and scale."""
-    shape = facts.shapes[start]
+def _arrangement(
+    facts: Dependence, shape: Shape, moves: Sequence[int], space: int, averaged: bool
+) -> Arrangement | None:
+    """The steps as one permutation, if they only reshape, permute and scale. `shape` is after any mean."""
     class_axis = len(shape) - space - 1
-    # A piece is an axis of `start`, or a part of its classes: (axis, inner, size).
+    # A piece is an axis of `shape`, or a part of its classes: (axis, inner, size).
     axes = [[Index(axis, _ONE, size)] if size != 1 else [] for axis, size in enumerate(shape)]
     for n in moves:
         step, (reads,) = facts.steps[n], facts.steps[n].reads
-        if reads.reshaped:
+        # A `select` is a reshape where its axis has size 1, and `_regrouped` refuses any other.
+        if reads.reshaped or facts.nodes[n].target == aten.select.int or (averaged and n == moves[0]):
             if (regrouped := _regrouped(axes, facts.shapes[n], class_axis)) is None:
                 return None
             axes = regrouped
@@ -140,7 +166,7 @@ def _arrangement(facts: Dependence, start: int, moves: Sequence[int], space: int
     return Arrangement(tuple(int(x.size) for x in classes), tuple(order), along, keeps_rows)
 
 
-def _regrouped(axes: list[list[Index]], shape: Sequence[sympy.Expr], splits: int) -> list[list[Index]] | None:
+def _regrouped(axes: list[list[Index]], shape: Shape, splits: int) -> list[list[Index]] | None:
     """The pieces of each axis after a reshape. Only those of the axis `splits` can be cut."""
     waiting, found = [piece for axis in axes for piece in axis], list[list[Index]]()
     for size in shape:

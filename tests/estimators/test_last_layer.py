@@ -113,6 +113,20 @@ MORE_CASES = {
         [nn.Conv2d(6, 3, 3), nn.Upsample((9, 8), mode="bicubic", align_corners=True)],
         True,
     ),
+    "transposed 2x2": lambda: (
+        MAP,
+        CHANNELS,
+        [nn.ConvTranspose2d(6, 3, 2, 2), nn.Upsample(scale_factor=2)],
+        True,
+    ),
+    "widely pooled": lambda: (MAP, CHANNELS, [nn.Conv2d(6, 40, 1), nn.AvgPool2d(5, 1)], True),
+    "averaged after": lambda: (MAP, masked(), [nn.Conv2d(6, 130, 3), step(lambda x: x.mean((2, 3)))], True),
+    "channels, averaged after": lambda: (
+        MAP,
+        CHANNELS,
+        [nn.Conv2d(6, 130, 3, groups=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
+        True,
+    ),
     "pooled after": lambda: (MAP, masked(), [nn.Conv2d(6, 12, 3, padding=1), nn.AvgPool2d(3, 2, 1)], False),
 }
 ALL = [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_CASES)]
@@ -174,7 +188,8 @@ def test_draws_and_probabilities_follow_the_covariance(name):
     probs = (mean[..., None] + factor @ torch.randn(factor.shape[-1], count).double()).softmax(1)
     entropy = torch.special.entr
     information = entropy(probs.mean(-1)).sum(1) - entropy(probs).sum(1).mean(-1)
-    error = 0.1 if mean.shape[1] <= 12 else 0.3
+    # Many classes, or classes that are mixed with positions, share their cubature points.
+    error = 0.1 if mean.shape[1] <= 12 and name != "shuffled" else 0.25
     assert (result.mutual_information(1) - information).norm() < error * information.norm()
     assert (result[1].mutual_information(0) - information[1]).norm() < error * information[1].norm()
 
