@@ -21,6 +21,8 @@ from avp_fx.core.entries import (
     same,
     untracked,
 )
+from avp_fx.core.errors import PlanTooLargeError
+from avp_fx.core.free_memory import free_memory
 from avp_fx.core.layer_output import Arrangement, LayerOutput
 from avp_fx.core.masked_layer import MaskedLayer, Window
 from avp_fx.core.numerics import cholesky, root, with_columns
@@ -32,6 +34,7 @@ from avp_fx.core.shrinkage import contrasts, trusted
 Kind = Literal["factor", "gram", "sketch", "samples", "layer"]
 _RELATIVE = "sketch", "samples"
 _ELEMENTS_AT_ONCE = 2**22
+_SURELY_FITS = 2**28
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,8 @@ class Correlation:
             labels = [picked_numbers(var.shape, axes, index, var.device) for axes in self._labelled(var)]
         else:
             labels = [own[index] for own in self.labels]
-        return Correlation(
-            picked(whole.columns, var.shape, index), scales, gain, torch.stack(labels), whole.kind
-        )
+        columns = picked(whole.columns, var.shape, index)
+        return Correlation(columns, scales, gain, torch.stack(labels), whole.kind)
 
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
@@ -109,6 +111,7 @@ class Correlation:
         """(..., n, n) for the n entries along `dim`."""
         if self.labels is None and dim in self.untracked:
             raise untracked()
+        _require_room(var, dim)
         along = var.movedim(dim, -1)
         if dim in self.independent:
             return along.diag_embed()
@@ -133,7 +136,7 @@ class Correlation:
     def deviations(self, var: Tensor, dim: int, count: int) -> Iterator[Tensor]:
         """Cubature points of the centred Gaussian, right along `dim`, a few (points, *shape) at a time."""
         if self.kind == "samples":
-            yield from batches(self.as_factor(var).columns * len(self.columns) ** 0.5, var)
+            yield from batches(self.as_factor(var).columns * len(self.columns) ** 0.5, var.numel())
             return
         if dim in self.independent:
             yield from independent_deviations(var, dim, count)
@@ -151,7 +154,7 @@ class Correlation:
         whole = self.as_factor(var)
         width, entries = whole.columns.shape[0], 0 if self.kind != "factor" else var.shape[dim]
         respond, rest = whole._responder(), root(whole._rest(var)) if entries else None
-        for points in batches(normal_points(count, width + entries, var), var):
+        for points in batches(normal_points(count, width + entries, var), var.numel()):
             deviation = respond(points[:, :width].reshape(-1, width, *[1] * var.ndim))
             yield deviation if rest is None else deviation.addcmul(_along(points[:, width:], dim, var), rest)
 
@@ -164,9 +167,8 @@ class Correlation:
         if bool(place.any()):
             raise untracked()
         whole = self.as_factor(var)
-        if self.kind in _RELATIVE and (
-            axes := [a for a, n in enumerate(block.shape) if n == 1 < var.shape[a]]
-        ):
+        axes = [axis for axis, size in enumerate(block.shape) if size == 1 < var.shape[axis]]
+        if self.kind in _RELATIVE and axes:
             # The classes are the channels of a batch of maps, and otherwise come last.
             axis = 1 if var.ndim > 3 and 1 in axes else axes[-1]
             whole = Correlation(self._trusted(var, axis).movedim(-2, axis).movedim(-1, 0))
@@ -230,9 +232,8 @@ class Correlation:
         *small, large = factors if self.scales is None or self.columns[0].numel() <= 64 else factors[::-1]
 
         def respond(latent: Tensor) -> Tensor:
-            return self._gained(
-                torch.einsum("pr...,r...->p...", latent * small[0] if small else latent, large)
-            )
+            scaled = latent * small[0] if small else latent
+            return self._gained(torch.einsum("pr...,r...->p...", scaled, large))
 
         return respond
 
@@ -258,6 +259,19 @@ class Correlation:
             return dim not in self.untracked
         entry, block, place = self.labels
         return is_constant(block, dim) and is_constant(place, dim) and not has_repeats(entry, dim)
+
+
+def _require_room(var: Tensor, dim: int) -> None:
+    if torch.compiler.is_compiling():
+        return
+    # The matrix, and one more while it is put together.
+    needed = 2 * hint(var.numel()) * hint(var.shape[dim]) * var.element_size()
+    free, where = free_memory(var.device) if needed > _SURELY_FITS else (math.inf, "")
+    if needed > free:
+        raise PlanTooLargeError(
+            f"The covariance of {var.shape[dim]:,} entries needs about {needed / 2**30:,.2f} GiB, and "
+            f"{free / 2**30:,.2f} GiB are free {where}. Index the result first, as in out[:, classes]."
+        )
 
 
 Estimate = tuple[Tensor, Tensor, Correlation | None]
@@ -315,36 +329,37 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     if first.kind == "samples":
         count = min(len(part.columns) for part in parts)
         return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    gains = [
-        var.new_ones(()).expand_as(var) if p.gain is None else p.gain
-        for p, var in zip(parts, variances, strict=True)
-    ]
-    gain = None if all(part.gain is None for part in parts) else torch.cat(gains)
+    pairs = list(zip(parts, variances, strict=True))
+    gain = None
+    if any(part.gain is not None for part in parts):
+        gain = torch.cat([torch.ones_like(var) if part.gain is None else part.gain for part, var in pairs])
     if first.kind == "layer" and all(_same_layer(first, part) for part in parts):
-        outputs = [part._layer(var) for part, var in zip(parts, variances, strict=True)]
-        whole = replace(first, scales=torch.cat([x.layer.noise for x in outputs]), gain=gain)
-        if outputs[0].arrangement.keeps_rows and all(part.labels is None for part in parts):
-            return whole
-        starts = accumulate((math.prod(x.layer.shape) for x in outputs), initial=0)
-        places = torch.cat([x.located() + start for x, start in zip(outputs, starts, strict=False)])
-        return replace(whole, labels=places[None], independent=())
-    alike = len({(p.kind, p.independent, p.untracked, len(p.columns), p.labels is None) for p in parts}) == 1
+        return replace(_joined_layers(first, [part._layer(var) for part, var in pairs]), gain=gain)
+    alike = len({(p.kind, p.independent, p.untracked, len(p.columns)) for p in parts}) == 1
     if alike and 0 in first.independent and all(part.scales is None for part in parts):
         return replace(first, columns=cat([part.columns for part in parts]), gain=gain)
-    scales = _joined_scales(parts, shapes)
-    if alike and 0 in first.independent and scales is not None:
+    if alike and 0 in first.independent and (scales := _joined_scales(parts, shapes)) is not None:
         return replace(first, scales=scales, gain=gain)
     # A sketch stays one, as only then is it known not to be exact.
-    sketched = all(part.kind == "sketch" for part in parts)
-    parts = [part if sketched else part.as_factor(var) for part, var in zip(parts, variances, strict=True)]
+    if any(part.kind != "sketch" for part in parts):
+        parts = [part.as_factor(var) for part, var in pairs]
     labels = [part._labels(var) for part, var in zip(parts, variances, strict=True)]
     starts = accumulate((int(own.max()) + 1 if own.numel() else 0 for own in labels), initial=0)
     labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
-    if scales is not None:
-        return Correlation(first.columns, scales, gain, cat(labels))
+    if (scales := _joined_scales(parts, shapes)) is not None:
+        return Correlation(parts[0].columns, scales, gain, cat(labels))
     count = max(len(part.columns) for part in parts)
     columns = cat([with_columns(part._scaled(), count) for part in parts])
     return Correlation(columns, labels=cat(labels), kind=parts[0].kind)
+
+
+def _joined_layers(first: Correlation, outputs: Sequence[LayerOutput]) -> Correlation:
+    whole = replace(first, scales=torch.cat([x.layer.noise for x in outputs]))
+    if outputs[0].arrangement.keeps_rows and all(x.places is None for x in outputs):
+        return whole
+    starts = accumulate((math.prod(x.layer.shape) for x in outputs), initial=0)
+    places = torch.cat([x.located() + start for x, start in zip(outputs, starts, strict=False)])
+    return replace(whole, labels=places[None], independent=())
 
 
 def _same_layer(first: Correlation, other: Correlation) -> bool:
@@ -370,7 +385,7 @@ def _joined_scales(parts: Sequence[Correlation], shapes: Sequence[Sequence[int]]
 
 def independent_deviations(var: Tensor, dim: int, count: int) -> Iterator[Tensor]:
     std = root(var)
-    for points in batches(normal_points(count, var.shape[dim], var), var):
+    for points in batches(normal_points(count, var.shape[dim], var), var.numel()):
         yield _along(points, dim, var) * std
 
 

@@ -60,11 +60,11 @@ def same(numbers: Tensor, dim: int) -> Tensor:
     return along[..., None] == along[..., None, :]
 
 
-def batches(points: Tensor, like: Tensor) -> tuple[Tensor, ...]:
-    """So few at a time that a tensor of the size of `like` for each takes little memory."""
+def batches(points: Tensor, size: int) -> tuple[Tensor, ...]:
+    """So few at a time that a tensor of this size for each takes little memory."""
     if torch.compiler.is_compiling():  # the split must not depend on a symbolic batch
         return points.split(64)
-    return points.split(max(1, _ELEMENTS_AT_ONCE // max(1, hint(like.numel()))))
+    return points.split(max(1, _ELEMENTS_AT_ONCE // max(1, hint(size))))
 
 
 def untracked() -> UntrackedAxisError:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from avp_fx.core.entries import batches, is_constant, numbered, same, untracked
 from avp_fx.core.masked_layer import MaskedLayer
-from avp_fx.core.numerics import cholesky, root
+from avp_fx.core.numerics import root
 from avp_fx.core.probes import normal_points, signed_columns
 
 # A factor is as many times the result's size as it has columns. So few get cubature points of their own.
@@ -73,23 +73,23 @@ class LayerOutput:
     def draws(self, count: int) -> Tensor:
         own = self._on_its_rows()
         noise, sizes = own.layer.noise, own._variables()
-        pieces = batches(noise.new_empty(count), noise)
+        pieces = own._batches(noise.new_empty(count))
         return torch.cat(
             [own.arranged(own.layer.response(x.new_empty(len(x), *sizes).normal_())) for x in pieces]
         )
 
     def deviations(self, var: Tensor, gain: Tensor | None, dim: int, count: int) -> Iterator[Tensor]:
         """Cubature points, right along `dim`. They are the same in each row, unless `dim` crosses rows."""
-        own = self._on_its_rows()
+        along_classes = self._runs_along_classes(dim)
+        own = self._on_its_rows(merges=along_classes)
         layer, classes, axis = own.layer, own.layer.weight.shape[0], own.layer.class_axis
-        along_classes = own._runs_along_classes(dim)
         if (
             along_classes
             and min(classes, layer.width if layer.blocks == 1 else classes) <= _MOST_FACTOR_COLUMNS
         ):
             factor = own.arranged(own.class_factor())
             factor = factor if gain is None else factor * gain
-            for points in batches(normal_points(count, factor.shape[0], var), var):
+            for points in batches(normal_points(count, factor.shape[0], var), var.numel()):
                 yield torch.einsum("pr,r...->p...", points, factor)
             return
         if own.places is None:
@@ -103,7 +103,7 @@ class LayerOutput:
         coordinate, sign = signed.abs().long() - 1, signed.sign()
 
         def responses() -> Iterator[Tensor]:
-            for points in batches(normal_points(count, _COORDINATES, var)[::2], layer.noise):
+            for points in own._batches(normal_points(count, _COORDINATES, var)[::2]):
                 yield own.arranged(
                     layer.response((points[:, coordinate] * sign).reshape(len(points), *sizes))
                 )
@@ -124,22 +124,36 @@ class LayerOutput:
         """(count, *layer.shape): at most a column for each class. They are right at each position."""
         if self.layer.blocks == 1 and self.layer.width <= self.layer.weight.shape[0]:
             return torch.cat(list(self.layer.columns()))
+        # Cholesky's method a column at a time, as `numerics.cholesky` copies the whole matrix at each step.
         axis = self.layer.class_axis
-        return cholesky(self.layer.gram().movedim(0, -1).movedim(axis, -2)).movedim(-1, axis + 1)
+        columns: list[Tensor] = []
+        for k, column in enumerate(self.layer.gram().contiguous().unbind()):
+            floor = column.narrow(axis, k, 1) * (8 * torch.finfo(column.dtype).eps)
+            for earlier in columns:
+                column = column.addcmul(earlier, earlier.narrow(axis, k, 1), value=-1)
+            columns.append(column / root(column.narrow(axis, k, 1).clamp_min(0) + floor.abs()))
+        return torch.stack(columns)
 
     def _variables(self) -> list[int]:
         noise = self.layer.noise
         return [1 if a in self.layer.shared else size for a, size in enumerate(noise.shape, -noise.ndim)]
 
-    def _on_its_rows(self) -> "LayerOutput":
-        """Without the rows of the layer that an index has left out."""
-        if self.places is None or not self.layer.class_axis or not self.places.numel():
+    def _on_its_rows(self, merges: bool = True) -> "LayerOutput":
+        """Without the rows of the layer that an index has left out. If it `merges`, so are tokens."""
+        layer = self.layer
+        if self.places is None or not layer.class_axis or not self.places.numel():
             return self
-        size = math.prod(self.layer.shape[1:])
-        used = torch.zeros(len(self.layer.noise), dtype=torch.bool, device=self.places.device)
+        merges = merges and all(axis >= -layer.space - 1 for axis in layer.shared)
+        last = layer.class_axis - 1 if merges else 0
+        noise, size = layer.noise.flatten(0, last), math.prod(layer.shape[last + 1 :])
+        used = torch.zeros(len(noise), dtype=torch.bool, device=self.places.device)
         used[row := self.places // size] = True
         places = (used.cumsum(0) - 1)[row] * size + self.places % size
-        return replace(self, layer=replace(self.layer, noise=self.layer.noise[used]), places=places)
+        return replace(self, layer=replace(layer, noise=noise[used]), places=places)
+
+    def _batches(self, points: Tensor) -> tuple[Tensor, ...]:
+        """So few at a time that the layer's inputs and outputs for them take little memory."""
+        return batches(points, self.layer.noise.numel() + math.prod(self.layer.shape))
 
     def number(self, axes: Iterable[int]) -> Tensor:
         """For each entry, a number for its place along these axes of the layer's output."""

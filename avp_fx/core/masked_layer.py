@@ -110,7 +110,7 @@ class MaskedLayer:
     @property
     def width(self) -> int:
         """How many `columns` there are."""
-        taps = (k for axis, k in enumerate(self.weight.shape[2:], -self.space) if axis not in self.shared)
+        taps = [k for axis, k in enumerate(self.weight.shape[2:], -self.space) if axis not in self.shared]
         return math.prod(taps) * (self.weight.shape[1] if self._by_channel else 1)
 
     @property

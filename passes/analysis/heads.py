@@ -44,7 +44,7 @@ def _head(facts: Dependence, nodes: Sequence[Node], output: int) -> Head | None:
         return None
     shared, parts = sharing
 
-    resampling, reach = _resampling(facts, after[0], space) if after else ("none", 0)
+    resampling, reach = _resampling(facts, after, space)
     start = facts.shapes[after[0] if resampling == "local" else layer]
     if resampling != "none":
         positions = range(-space, 0)
@@ -82,10 +82,12 @@ def _sharing(shape: Shape, variables: Sequence[Index], is_dense: bool) -> tuple[
     return shared, tuple((int(size), common) for size, common in last)
 
 
-def _resampling(facts: Dependence, n: int, space: int) -> tuple[Any, Any]:
-    """What the step does over space, and how far apart two entries can be that it combines."""
-    step = facts.steps[n]
-    if space and facts.nodes[n].target == aten.mean.dim and step.reads[0].summed == set(range(-space, 0)):
+def _resampling(facts: Dependence, after: Sequence[int], space: int) -> tuple[Any, Any]:
+    """What the step after the layer does over space, and how far apart two entries can be that it reads."""
+    if not after or not space:
+        return "none", 0
+    step = facts.steps[n := after[0]]
+    if facts.nodes[n].target == aten.mean.dim and step.reads[0].summed == set(range(-space, 0)):
         return "mean", None
     # A matrix for one long axis would be too large.
     if len(step.taps) == space > 1 and all(isinstance(size, int) for size in step.taps):

@@ -47,7 +47,10 @@ def exactness(design: Design) -> list[bool]:
     modelled, carried = _soundness(design)
     for n in design.demand.layer_outputs:
         head = design.graph.heads[n]
-        carried[n] = bool(head.before) or carried[design.graph.nodes[head.layer].operands[0]]
+        sound = bool(head.before) or carried[design.graph.nodes[head.layer].operands[0]]
+        inner = {*head.before, head.layer, *head.after}.difference(design.graph.outputs)
+        for x in inner | {n}:
+            carried[x] = sound
     return [modelled[n] if n in design.targets else carried[n] for n in range(len(carried))]
 
 

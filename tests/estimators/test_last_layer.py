@@ -206,3 +206,41 @@ def test_results_are_joined_and_stored(name):
     torch.save(result, file), file.seek(0)
     with torch.serialization.safe_globals([avp_fx.Moments]):
         assert_exact_or_refused(torch.load(file), factor, whole)
+
+
+def test_a_wide_head_is_cheap_and_follows_the_size_of_its_input():
+    model = nn.Sequential(nn.Dropout2d(0.2), nn.Conv2d(256, 12, 3))
+    net, kernels = avp_fx.transform(model), model[1].weight.transpose(0, 1).reshape(-1, 1, 3, 3)
+    for shape in ((2, 256, 24, 24), (3, 256, 9, 14)):
+        x = torch.rand(shape)
+        each = F.conv2d(x, kernels, groups=256).unflatten(1, (256, 12))
+        found, wanted = net(x).var, each.square().sum(1) / 4
+        torch.testing.assert_close(found, wanted)
+        assert net.plan.exact and net.plan.cost < 6
+    gradients = [torch.autograd.grad(var.sum(), model[1].weight)[0] for var in (found, wanted)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"cov": "diag"}])
+def test_a_plan_whose_correlations_are_not_exact_says_so(options):
+    model = nn.Sequential(nn.Dropout(), nn.Conv2d(6, 5, 3), step(lambda x: x.flip(1)))
+    plan = avp_fx.transform(model, example_inputs=torch.ones(MAP), **options).plan
+    assert not plan.exact and all(node.exact for node in plan.nodes) and "correlations are not" in str(plan)
+
+
+def test_the_way_out_of_an_untracked_axis_works():
+    model, x = nn.Sequential(nn.Dropout2d(), nn.Conv2d(200, 2, 1)), torch.randn(1, 200, 12, 12)
+    factor = torch.einsum("kc,bchw->bkhwc", model[1].weight[..., 0, 0], x)
+    torch.testing.assert_close(avp_fx.transform(model, cov="full")(x).covariance(-1), along(factor, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_it_exports_and_takes_its_rows_in_pieces(name, monkeypatch):
+    monkeypatch.setattr("avp_fx.runtime.runner.chunk_bytes", lambda _: 1)
+    known, x, _, factor, _ = case(name)
+    net, wanted = avp_fx.transform(known.model), along(factor, 1)
+    torch.testing.assert_close(net(torch.cat([x, x, x])).covariance(1)[4:], wanted, atol=1e-6, rtol=1e-5)
+    whole = Function(lambda self, x: (self.net(x).covariance(1), self.net(x).probs(1)), net=net)
+    found = torch.export.export(whole, (x,)).module()(x)
+    torch.testing.assert_close(found, (wanted, net(x).probs(1)), atol=1e-6, rtol=1e-5)
