@@ -35,6 +35,8 @@ Kind = Literal["factor", "gram", "sketch", "samples", "layer"]
 _RELATIVE = "sketch", "samples"
 _ELEMENTS_AT_ONCE = 2**22
 _SURELY_FITS = 2**28
+# With this many samples for each entry, their own covariance is far from singular, and is left as it is.
+_SAMPLES_FOR_FULL_RANK = 1.25
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,9 @@ class Correlation:
         """Of a sketch or of samples: (..., entries along `dim`, columns)."""
         columns = self.as_factor(var).columns
         columns = contrasts(columns) if self.kind == "samples" else columns
-        return trusted(columns.movedim(0, -1).movedim(dim, -2))
+        factor = columns.movedim(0, -1).movedim(dim, -2)
+        is_full = self.kind == "samples" and len(columns) >= _SAMPLES_FOR_FULL_RANK * var.shape[dim]
+        return factor if is_full else trusted(factor)
 
     def _outer_products(self, var: Tensor, dim: int) -> Tensor:
         if self.kind in _RELATIVE:

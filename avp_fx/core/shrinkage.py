@@ -22,7 +22,9 @@ _ELEMENTS_AT_ONCE = 2**20
 def trusted(factor: Tensor) -> Tensor:
     """A factor (..., entries, columns) less its noise. No entry's variance grows."""
     size, rank = factor.shape[-2:]
-    if rank >= _AMPLE_COLUMNS * size or size == 1 or not factor.numel():
+    # Noisy correlations cost a density about n (n − 1) / 4 (r − n − 1) nats. Half of one is harmless.
+    harmless = size == 1 or size * (size - 1) <= 2 * (rank - size - 1)
+    if harmless or rank >= _AMPLE_COLUMNS * size or not factor.numel():
         return factor
     if rank == 1:
         return factor * 0

@@ -1,6 +1,7 @@
 """Gathers what the analyses found into the `NoiseGraph` that estimators plan on."""
 
 import math
+from dataclasses import replace
 
 import sympy
 
@@ -20,13 +21,9 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
     sums = [facts.sums_correlated(n) for n in range(len(steps))]
     shares = [facts.operands_share_noise(n) for n in range(len(steps))]
     breaks = [sums[n] or (shares[n] and s.adds_operands) or s.rough_spread for n, s in enumerate(steps)]
-    can_be_exact = any(breaks) and (
-        all(step.kind != "nonlinear" for step in steps)
-        or all(private.hint_of(size, like) <= TINY_ROW for size in {x.block() for x in facts.layouts})
-    )
 
-    def count(size: sympy.Expr) -> float:
-        if not size.is_number and can_be_exact and private.hint_of(size, like) <= MOST_SWEEPS:
+    def count(size: sympy.Expr, fixes: bool = False) -> float:
+        if not size.is_number and fixes and private.hint_of(size, like) <= MOST_SWEEPS:
             size = private.fixed_at_hint(size, like)
         return float(size) if size.is_number else math.inf
 
@@ -62,4 +59,22 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
     works = forward.per_row(rows), fixed.per_row(rows)
-    return NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes))
+    graph = NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes))
+    if not _gains_from_fixed_sizes(facts, graph):
+        return graph
+    sized = [
+        replace(node, entries=count(layout.block(), True), variables=count(layout.block(node.shared), True))
+        for node, layout in zip(nodes, facts.layouts, strict=True)
+    ]
+    return replace(graph, nodes=sized)
+
+
+def _gains_from_fixed_sizes(facts: Dependence, graph: NoiseGraph) -> bool:
+    """Whether sweeps or exact columns, which need to know their number, could make an exact plan."""
+    breaks = any(node.breaks_diagonal for node in graph.nodes)
+    if graph.diagonal_outputs.issuperset(graph.outputs) and not (breaks and graph.partial_outputs):
+        return False
+    if all(node.kind != "nonlinear" for node in graph.nodes):
+        return True
+    like = value(facts.nodes[0])
+    return breaks and all(private.hint_of(n, like) <= TINY_ROW for n in {x.block() for x in facts.layouts})
