@@ -5,12 +5,13 @@ have one leading axis, for the cases of a `Conditioning`; deviations may have mo
 must count axes from the right.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from avp_fx.core.layout import Map
+from avp_fx.core.masked_layer import Window
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.belief import Jump
 
@@ -32,6 +33,10 @@ class Linearization:
     """Where `push` is a product with one (outputs, inputs) matrix along the summed axis."""
     jump: Jump | None = None
     """At a nonlinear step: what becomes of its operand's."""
+    kernel: tuple[Tensor, Window] | None = None
+    """Where `push` is a convolution with one weight."""
+    resampling: Callable[[], tuple[Tensor, ...]] | None = None
+    """Where `push` treats each axis of space apart: makes the (after, before) matrix of each."""
 
 
 @dataclass(frozen=True)
