@@ -136,6 +136,7 @@ def _fold(state: Compilation) -> None:
 _MOVE_DROPOUT: list[tuple[str, Pass]] = [
     ("sink dropout", _on_nodes(partial(dropout.sink, through_curves=True), method="moments")),
     ("sink dropout", _on_nodes(partial(dropout.sink, through_curves=False), method="taylor")),
+    ("pool before scaling", _on_nodes(layers.pool_before_scaling, method="moments")),
     ("pool exactly", _on_nodes(layers.pool_before_relu, layers.pool_dropped, method="moments")),
     ("fuse", _on_graph(fuse)),
 ]

@@ -109,7 +109,9 @@ class Recipe:
     def token_block(self, width):
         def encoder():
             first, act = self.pick([False, True]), self.pick(["relu", "gelu"])
-            return nn.TransformerEncoderLayer(width, 2, 32, self.rate(), act, batch_first=True, norm_first=first)
+            return nn.TransformerEncoderLayer(
+                width, 2, 32, self.rate(), act, batch_first=True, norm_first=first
+            )
 
         def temporal():
             norms = [nn.Identity, lambda: nn.BatchNorm1d(width), lambda: nn.GroupNorm(2, width)]

@@ -115,7 +115,7 @@ def compile_graph(
         if unknown := set(settings) - {field.name for field in fields(Options)}:
             raise OptionError(
                 f'The "avp" backend has no option {sorted(unknown)}. '
-                    "It takes cov, rank, method, verify and compile."
+                "It takes cov, rank, method, verify and compile."
             )
         _require_whole_and_noisy(module)
         net = _FromDynamo(_Graph(module), Options(**settings), compiles, None, None)

@@ -32,7 +32,9 @@ def _heaviest(own: Belief, node: Node, linear: Linearization, operands: Sequence
     return found
 
 
-def _through(own: Belief, node: Node, linear: Linearization, operands: Sequence[Belief], place: int) -> Jump | None:
+def _through(
+    own: Belief, node: Node, linear: Linearization, operands: Sequence[Belief], place: int
+) -> Jump | None:
     if (jump := operands[place].jump) is None:
         return None
     # The shared axes and a gain for each entry must stay where they are.
@@ -40,7 +42,10 @@ def _through(own: Belief, node: Node, linear: Linearization, operands: Sequence[
     if last and str(jump.loading.shape[last:]) != str(linear.mean.shape[last:]):
         return None
 
-    loading, masked = linear.push(*alone(operands, place, jump.loading)), linear.spread(*alone(operands, place, jump.masked))
+    loading, masked = (
+        linear.push(*alone(operands, place, jump.loading)),
+        linear.spread(*alone(operands, place, jump.masked)),
+    )
     if node.combines_correlated:
         # A later branch may undo the jump, so it keeps only its term's regression coefficient.
         term = linear.spread(*alone(operands, place, operands[place].var))

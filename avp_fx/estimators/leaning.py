@@ -20,16 +20,25 @@ from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.linearization import Linearization
 
 
-def with_lean(own: Belief, graph: NoiseGraph, n: int, linear: Linearization, operands: Sequence[Belief]) -> Belief:
+def with_lean(
+    own: Belief, graph: NoiseGraph, n: int, linear: Linearization, operands: Sequence[Belief]
+) -> Belief:
     node = graph.nodes[n]
     if n not in graph.before_a_quadratic_form or node.kind == "noise":
         return own
-    if linear.matrix is not None and node.matrix_axis == -1 and (jump := operands[0].jump) and not jump.shared:
+    if (
+        linear.matrix is not None
+        and node.matrix_axis == -1
+        and (jump := operands[0].jump)
+        and not jump.shared
+    ):
         squares, skew = linear.matrix.square(), jump.gain - 1 / jump.gain
         third = jump.loading * (skew * jump.loading.square() + 3 * jump.gain * jump.masked)
         fourth = (skew * jump.loading.square()).square() - 2 * jump.loading**4
         lengths = squares.sum(0)
-        return replace(own, lean=Lean(F.linear(third * lengths, linear.matrix), F.linear(fourth * lengths, squares)))
+        return replace(
+            own, lean=Lean(F.linear(third * lengths, linear.matrix), F.linear(fourth * lengths, squares))
+        )
     leans = []
     for place, x in enumerate(operands):
         keeps = node.size >= graph.nodes[node.operands[place]].size and own.mean.shape[-1] == x.mean.shape[-1]

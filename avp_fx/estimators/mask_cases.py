@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
+from torch import Tensor
 
+from avp_fx.core.correlation import Correlation, Estimate
+from avp_fx.core.numerics import root
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning
@@ -27,14 +30,18 @@ class MaskCases(Estimator):
 
     @classmethod
     def obstacle(cls, design: Design) -> str:
-        if not design.targets_suffice:
-            return "it needs swept outputs"
+        if design.targets and not design.targets_suffice:
+            return "only some outputs are swept"
+        if not design.targets and not all(_masks(design, [n]) for n in design.graph.outputs):
+            return "no mask feeds a nonlinearity before some output"
         return "" if any(cls.offers(design)) else "no small set of masks feeds a nonlinearity"
 
     @classmethod
     def offers(cls, design: Design) -> Iterator[Design]:
         nodes = design.graph.nodes
-        sites = sorted(_masks(design, design.targets), key=lambda n: nodes[n].variables)
+        sites = sorted(
+            _masks(design, design.targets or design.graph.outputs), key=lambda n: nodes[n].variables
+        )
         for fixed in heuristics.doubling_prefixes(sites):
             masks = sum(nodes[n].variables for n in fixed)
             sources = frozenset(SourceKey(n, True) for n in fixed)
@@ -88,7 +95,31 @@ class MaskCases(Estimator):
         weights = torch.where(dropped, rate, 1 - rate).prod(1) if self.exhaustive else rate
         run.conditioning = Conditioning(shifts, weights)
 
+    def read(self, run: Run, n: int) -> Estimate | None:
+        """Without sweeps: a column for each case, beside the cases' own."""
+        if run.design.targets or (weights := run.conditioning.weights) is None:
+            return None
+        belief = run.beliefs[n]
+        weights = weights.reshape(-1, *[1] * (belief.mean.ndim - 1))
+        means = belief.mean.expand(run.design.cases, *belief.mean.shape[1:])
+        if self.exhaustive:
+            mean, shares = (weights * means).sum(0), weights
+            between = root(weights) * (means - mean)
+        else:
+            mean, shares = means[0] + (weights * (means[1:] - means[0])).sum(0), _shares(weights)
+            between = root(weights * (1 - weights)) * (means[1:] - means[0])
+        var, columns = (shares * belief.var).sum(0) + between.square().sum(0), belief.columns()
+        is_factor = all(part.variance(lambda d: d) is not None for part in belief.parts.values())
+        if columns is not None:
+            # Every case has the same probes, so one case's sketch shows what all of them do.
+            own = (columns * root(shares)).flatten(0, 1) if is_factor else columns[:, 0]
+            between = torch.cat([between, own.expand(-1, *mean.shape)])
+        axes = run.design.graph.nodes[n].independent
+        return mean, var, Correlation(between, kind="factor" if is_factor else "sketch", independent=axes)
+
     def finish(self, run: Run) -> None:
+        if not run.design.targets:
+            return
         joint, weights = run.joint, run.conditioning.weights
         assert weights is not None
         if self.exhaustive:
@@ -96,10 +127,14 @@ class MaskCases(Estimator):
             return
         rate, effects = weights.reshape(-1, *[1] * (joint.mean.ndim - 1)), joint.mean[1:] - joint.mean[:1]
         between = (rate * (1 - rate) * effects)[..., :, None] * effects[..., None, :]
-        # The cases' own covariances are averaged, since a sum of their differences could be negative.
-        share, first = (rate / weights.sum().clamp_min(1))[..., None], joint.covariance[:1]
-        added = between + share * (joint.covariance[1:] - first)
-        run.joint = Joint(joint.mean[:1] + (rate * effects).sum(0, True), first + added.sum(0, True))
+        covariance = between.sum(0, True) + (_shares(rate)[..., None] * joint.covariance).sum(0, True)
+        run.joint = Joint(joint.mean[:1] + (rate * effects).sum(0, True), covariance)
+
+
+def _shares(rates: Tensor) -> Tensor:
+    """Of each case's own covariance. They are averaged, since a sum of their differences could be negative."""
+    shares = rates / rates.sum().clamp_min(1)
+    return torch.cat([(1 - shares.sum(0, True)).clamp_min(0), shares])
 
 
 def _masks(design: Design, ends: Iterable[int]) -> list[int]:

@@ -232,7 +232,8 @@ def group_max(
     `dropped` holds the masks: it is that dropout of `x`, or of side·relu(side·x) if `side` is ±1. With a
     `side` of 1, `floor` is at least zero. `shape` is empty, or holds the skewness and excess kurtosis of `x`.
     """
-    raise NotImplementedError("only the passes read this operator")
+    groups = Groups(axis, index, floor.shape[axis])
+    return groups.top(x if dropped is None else dropped).maximum(floor).contiguous()
 
 
 group_max.register_fake(lambda dropped, x, keep, index, floor, *_: floor.new_empty(floor.shape))

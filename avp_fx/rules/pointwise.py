@@ -151,7 +151,9 @@ def _curve(function: Map, x: Random, *fixed: Tensor, points: int, one_signed: bo
 
 def _over_uniform(function: Map, mean: Tensor, var: Tensor) -> Matched:
     """For a uniform draw itself. Its moments differ from ½ and 1/12 only where it is shifted or muted."""
-    logits = torch.linspace(-_UNIFORM_REACH, _UNIFORM_REACH, _UNIFORM_POINTS, dtype=mean.dtype, device=mean.device)
+    logits = torch.linspace(
+        -_UNIFORM_REACH, _UNIFORM_REACH, _UNIFORM_POINTS, dtype=mean.dtype, device=mean.device
+    )
     u = logits.reshape(-1, *[1] * mean.ndim).sigmoid()
     weights = u * (1 - u) / (u * (1 - u)).sum()
     values = function(u)

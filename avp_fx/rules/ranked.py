@@ -70,7 +70,7 @@ def _rank_moments(mean: Tensor, var: Tensor, keep: Tensor | None, ranks: Tensor)
 @torch.library.custom_op("avp_fx::common_part", mutates_args=())
 def common_part(x: Tensor) -> Tensor:
     """A standard variable, uncorrelated with `x`, for what its top values along the last axis share."""
-    raise NotImplementedError("only the passes read this operator")
+    return torch.randn_like(x[..., :1])
 
 
 common_part.register_fake(lambda x: x.new_empty(*x.shape[:-1], 1))
@@ -96,7 +96,8 @@ def ranked(
 
     They are those of `x`, or of `x` after dropout at the rate 1 − `keep`, whose masks `dropped` holds.
     """
-    raise NotImplementedError("only the passes read this operator")
+    values = (x if dropped is None else dropped).sort(descending=True).values
+    return values.narrow(-1, first, count).contiguous()
 
 
 ranked.register_fake(lambda dropped, x, keep, common, first, count: x.new_empty(*x.shape[:-1], count))

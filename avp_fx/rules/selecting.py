@@ -198,13 +198,17 @@ def unpool_to_survivor(
     def chance(i: int) -> Any:
         rivals = [j for j in range(len(entrants)) if j != i]
         if shared:
-            return math.prod((beats[i, j] for j in rivals), start=positive[i] + (negative[i] if negative else 0))
+            return math.prod(
+                (beats[i, j] for j in rivals), start=positive[i] + (negative[i] if negative else 0)
+            )
         above = math.prod((1 - positive[j] * beats[j, i] for j in rivals), start=positive[i])
         if rectified:
             return above
         below = math.prod((negative[j] * beats[i, j] for j in rivals), start=negative[i])
         zero = 1 - positive[i] - negative[i]
-        return above + below + math.prod((negative[j] if j < i else 1 - positive[j] for j in rivals), start=zero)
+        return (
+            above + below + math.prod((negative[j] if j < i else 1 - positive[j] for j in rivals), start=zero)
+        )
 
     later = [chance(i) for i in range(1, len(entrants))]
     return _in_windows([value * share for share in (1 - sum(later), *later)], kernel, size)

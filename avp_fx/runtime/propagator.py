@@ -40,7 +40,9 @@ class Propagator:
         self._sample = _graph_sampler(state.captured) if has_rates else state.captured.sample
         self._adopt(run_passes(state))
         self.random = list(map(is_random, state.prefix.outputs))
-        has_values = not any(x.is_meta or private.is_fake(x) for x in (*call.tensors, *state.captured.weights()))
+        has_values = not any(
+            x.is_meta or private.is_fake(x) for x in (*call.tensors, *state.captured.weights())
+        )
         self._unverified = call.tensors if state.options.verifies and has_values else None
         self._refusal = ""
 

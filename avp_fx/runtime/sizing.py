@@ -21,8 +21,8 @@ from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import PASSES, Compilation
-from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.plain_run import on_a_clone
+from avp_fx.runtime.runner import Runner
 
 # Planning takes as long as a capture, so it is left out where a plan this many times the size of a forward
 # pass would fit. Each column of a given rank adds a few.

@@ -20,7 +20,9 @@ class Decision(NamedTuple):
     def replaced(self, design: Design, note: str) -> "Decision":
         reasons = dict.fromkeys((e.name for e in self.design.estimators), "the stronger plan does without it")
         unused = {kind.name for kind in ESTIMATORS if not design.uses(kind)}
-        return Decision(design, {k: why for k, why in (self.left_out | reasons).items() if k in unused}, (note,))
+        return Decision(
+            design, {k: why for k, why in (self.left_out | reasons).items() if k in unused}, (note,)
+        )
 
 
 def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Design]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from avp_fx.passes.editing import arguments, aten, emit, is_random, only_user, provenance, replace, value
 from avp_fx.rules import selecting
+from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.noise import DROP
 from avp_fx.rules.normalising import batch_norm_as_affine
 from avp_fx.rules.resampling import per_axis
@@ -104,6 +106,56 @@ def pool_before_relu(node: fx.Node) -> None:
         pooled = emit(node, node.target, relu.args[0], *node.args[1:], **node.kwargs)
         node.meta.update(provenance(relu))
         replace(node, emit(node, torch.relu, pooled))
+
+
+def pool_before_scaling(node: fx.Node) -> None:
+    """A shift, or a positive factor, that a whole window shares commutes with its maximum."""
+    while node.target in MAXIMA and (found := _shared_by_the_window(node)) is not None:
+        step: Any = node.args[0]
+        pooled = emit(node, node.target, found, *node.args[1:], **node.kwargs)
+        others = [x for x in step.args if x is not found]
+        if node.target == aten.amax.default and not arguments(node)["keepdim"]:
+            axes = _pooled_axes(node)
+            others = [emit(node, partial(_without, axes), x) if isinstance(x, fx.Node) else x for x in others]
+        node.meta.update(provenance(step))
+        replace(node, emit(node, step.target, pooled, *others))
+        node = pooled
+
+
+def _pooled_axes(node: fx.Node) -> list[int]:
+    space = MAX_POOLS.get(node.target)
+    return list(range(-space, 0)) if space else reduced_axes(value(node.args[0]), arguments(node)["dim"])
+
+
+def _without(axes: list[int], x: Tensor) -> Tensor:
+    return x.squeeze([axis for axis in axes if -axis <= x.ndim]) if x.ndim else x.clone()
+
+
+def _shared_by_the_window(node: fx.Node) -> fx.Node | None:
+    """The other operand, if the maximum's input is such a shift or factor."""
+    step: Any = node.args[0]
+    if step.target not in (aten.add.Tensor, aten.mul.Tensor) or step.kwargs:
+        return None
+    for x, other in (step.args, step.args[::-1]):
+        if not is_random(x) or x is other or str(value(x).shape) != str(value(step).shape):
+            continue
+        shape = getattr(value(other), "shape", ())
+        is_shared = all(-axis > len(shape) or str(shape[axis]) == "1" for axis in _pooled_axes(node))
+        if (
+            is_shared
+            and not isinstance(value(other), torch.SymInt)
+            and (step.target == aten.add.Tensor or _is_positive(other))
+        ):
+            return x
+    return None
+
+
+def _is_positive(factor: Any) -> bool:
+    if not isinstance(factor, fx.Node):
+        return factor > 0
+    if factor.target in (aten.view.default, aten.reshape.default, aten.unsqueeze.default):
+        return _is_positive(factor.args[0])
+    return factor.target in (aten.sigmoid.default, aten.hardsigmoid.default)
 
 
 def pool_dropped(node: fx.Node) -> None:

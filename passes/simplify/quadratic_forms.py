@@ -6,9 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.passes.editing import arguments, aten, emit, families, family, is_random, only_user, random_operands, replace, substitute, value
+from avp_fx.passes.editing import (
+    arguments,
+    aten,
+    emit,
+    families,
+    family,
+    is_random,
+    only_user,
+    random_operands,
+    replace,
+    substitute,
+    value,
+)
 from avp_fx.rules.affine import reduced_axes
-from avp_fx.rules.quadratic import LARGEST_IDLE_FLOOR, RADIAL_FACTOR, cosine, cosines, inner, squared_length, taxicab_length, unit_vector
+from avp_fx.rules.quadratic import (
+    LARGEST_IDLE_FLOOR,
+    RADIAL_FACTOR,
+    cosine,
+    cosines,
+    inner,
+    squared_length,
+    taxicab_length,
+    unit_vector,
+)
 
 _SUMS = aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default
 _FLOORS = families("add clamp clamp_min")
@@ -19,7 +40,9 @@ _HOLD_A_NORM = aten.norm.ScalarOpt_dim, aten.linalg_norm.default
 
 def squares(node: fx.Node) -> None:
     """x · x and square(x), as a power."""
-    if node.target == aten.square.default or (node.target == aten.mul.Tensor and node.args[0] is node.args[1]):
+    if node.target == aten.square.default or (
+        node.target == aten.mul.Tensor and node.args[0] is node.args[1]
+    ):
         replace(node, emit(node, aten.pow.Tensor_Scalar, node.args[0], 2))
 
 
@@ -72,13 +95,20 @@ def sums_of_products(node: fx.Node) -> None:
         replace(node, emit(node, lambda x: finished(taxicab_length(x, axes), x), term.args[0]))
     elif term.target == aten.mul.Tensor and all(map(is_random, term.args)):
         # A weight that is broadcast over the features makes a pooling, in which the first order dominates.
-        shapes = {(x.ndim, *(str(x.shape[axis]) for axis in {-1, *axes} if x.ndim >= -axis)) for x in value(term.args)}
+        shapes = {
+            (x.ndim, *(str(x.shape[axis]) for axis in {-1, *axes} if x.ndim >= -axis))
+            for x in value(term.args)
+        }
         if len(shapes) == 1:
             replace(node, emit(node, lambda a, b: finished(inner(a, b, axes), a), *term.args))
 
 
 def products_of_unit_vectors(node: fx.Node) -> None:
-    if node.target not in _PRODUCTS or node.args[2:] not in ((), (None,)) or not all(map(_is_unit, node.args[:2])):
+    if (
+        node.target not in _PRODUCTS
+        or node.args[2:] not in ((), (None,))
+        or not all(map(_is_unit, node.args[:2]))
+    ):
         return
 
     def product(a: Tensor, b: Tensor) -> Tensor:

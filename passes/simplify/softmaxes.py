@@ -13,12 +13,25 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from avp_fx.core.private import hint
-from avp_fx.passes.editing import arguments, aten, draws, emit, families, family, is_random, random_operands, replace, value
+from avp_fx.passes.editing import (
+    arguments,
+    aten,
+    draws,
+    emit,
+    families,
+    family,
+    is_random,
+    random_operands,
+    replace,
+    value,
+)
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.normalising import group_softmax
 from avp_fx.rules.ratio import ratio
 
-_MOVES = families("view reshape _unsafe_view squeeze unsqueeze expand expand_as view_as clone _to_copy detach")
+_MOVES = families(
+    "view reshape _unsafe_view squeeze unsqueeze expand expand_as view_as clone _to_copy detach"
+)
 _MOVES |= families("transpose t permute to select slice repeat index index_select gather")
 _FLOORS = families("add clamp clamp_min")
 _MASKS = families("mul masked_fill where")
@@ -32,16 +45,16 @@ _SAME_VALUES: dict[Any, Any] = {aten.view.default: aten.reshape.default}
 
 def softmaxes(node: fx.Node) -> None:
     if node.target != aten.div.Tensor or not all(map(is_random, node.args)):
-        return
+        return None
     total: Any = node.args[1]
     floor = 0.0
     while family(total) in _MOVES or (family(total) in _FLOORS and isinstance(total.args[1], float)):
         floor, total = floor if family(total) in _MOVES else total.args[1], total.args[0]
     if family(total) not in {aten.sum, *_SCATTERS} or floor < 0:
-        return
+        return None
     weights = total.args[0 if family(total) == aten.sum else 3]
     if not is_random(weights) or (power := _exponential(weights)) is None or not value(weights).ndim:
-        return
+        return None
     exponent: Any = power.args[0]
     is_shifted = exponent.target == aten.sub.Tensor and all(map(is_random, exponent.args))
     # Beside the largest term, which a shift makes 1, a tiny floor counts only in a group that is all masked.
@@ -80,7 +93,9 @@ def log_sums(node: fx.Node) -> None:
     total: Any = node.args[0] if node.target == aten.log.default else None
     if total is not None and family(total) == aten.sum and total.args[0].target == aten.exp.default:
         named, logits = arguments(total), total.args[0].args[0]
-        if (axes := reduced_axes(value(logits), named.get("dim"))) and value(logits).dtype == value(node).dtype:
+        if (axes := reduced_axes(value(logits), named.get("dim"))) and value(logits).dtype == value(
+            node
+        ).dtype:
             replace(node, emit(node, torch.logsumexp, logits, axes, named.get("keepdim", False)))
 
 
@@ -140,7 +155,9 @@ def _shares(at: fx.Node, logits: fx.Node, total: fx.Node, extra: float | None) -
         z, index = torch.cat([z, z.new_full(shape, _within(extra, z))], axis), torch.cat([index, each], axis)
         return group_softmax(z, index, axis, like.shape[dim]).narrow(axis, 0, size)
 
-    return emit(at, grouped, logits, total.args[2], total.args[0]) if base.ndim == value(logits).ndim else None
+    return (
+        emit(at, grouped, logits, total.args[2], total.args[0]) if base.ndim == value(logits).ndim else None
+    )
 
 
 def _along(z: Tensor, axes: list[int], extra: float | None) -> Tensor:

@@ -28,7 +28,10 @@ def assert_all_agree(model, *inputs, within=1.12, shift=0.15, count=4000, rows_a
     off = {}
     for (name, result), truth in zip(found.items(), samples.split(widths, -1), strict=True):
         scale = truth.std(0).norm()
-        ratio, error = result.std.norm() / scale, (result.mean.flatten() - truth.mean(0).flatten()).norm() / scale
+        ratio, error = (
+            result.std.norm() / scale,
+            (result.mean.flatten() - truth.mean(0).flatten()).norm() / scale,
+        )
         if not (1 / within < ratio < within and error < shift):
             off[name] = f"deviation x {ratio:.2f}, mean off by {error:.2f}"
     assert off == {}
@@ -68,7 +71,10 @@ def test_attention_over_the_edges_of_a_graph():
         total = z.new_zeros(5, 2).scatter_add(0, edges[1].view(-1, 1).expand_as(e), e) + 1e-16
         each = z.exp()
         mixed = z.new_zeros(5, 2).index_add(0, edges[1], each * x[edges[0], :2])
-        return {"weights": e / total[edges[1]], "mixed": mixed / z.new_zeros(5, 2).index_add(0, edges[1], each)}
+        return {
+            "weights": e / total[edges[1]],
+            "mixed": mixed / z.new_zeros(5, 2).index_add(0, edges[1], each),
+        }
 
     edges = torch.stack([torch.randperm(18), torch.arange(18) * 7 % 5])
     model = Function(forward, score=nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 2)))

@@ -145,5 +145,7 @@ def test_the_standard_errors_cover_a_right_answer_and_not_a_wrong_one(count):
     # Ten entries that move as one are no better evidence than a single entry.
     draws, exact = torch.randn(200, count, 1).expand(-1, -1, 10), Limits(1 + 1e-9, 1e-9)
     right = [discrepancy(torch.zeros(10), torch.ones(10), x).share(exact, doubt=3) > 1 for x in draws]
-    wrong = [discrepancy(torch.zeros(10), torch.full((10,), 25.0), x).share(exact, doubt=2) > 1 for x in draws]
+    wrong = [
+        discrepancy(torch.zeros(10), torch.full((10,), 25.0), x).share(exact, doubt=2) > 1 for x in draws
+    ]
     assert sum(right) <= 10 and sum(wrong) >= 190

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.editing import origin_name, whereabouts
 from avp_fx.passes.pipeline import Compilation
+from avp_fx.rules.quadratic import RADIAL_FACTOR
 from avp_fx.runtime.verification.discrepancy import Discrepancy, Limits, discrepancy, thinned
 from avp_fx.runtime.verification.trial import own_generator
 
@@ -45,7 +46,9 @@ def first_departure(
         belief, stride = run.beliefs[n], 1 + len(recorder.seen) // 64
         mean, var = (thinned(x.expand_as(belief.mean))[::stride] for x in (belief.mean, belief.var))
         one = discrepancy(mean, var * known[n], torch.stack(samples))
-        found.append(one if known[n] else one._replace(ratio=1.0))
+        # A radial factor stands for variance that its neighbour's samples hold.
+        is_judged = known[n] and state.facts.nodes[n].target != RADIAL_FACTOR
+        found.append(one if is_judged else one._replace(ratio=1.0))
     n = next((n for n, one in enumerate(found) if one.share(limits, doubt=2) > 1), None)
     if n is None:
         node = state.facts.nodes[state.facts.outputs[0]]

@@ -39,12 +39,16 @@ def own_generator(device: torch.device, seed: int) -> Iterator[None]:
 class Trial:
     """With `rows`, it takes that many, and draws many samples at once from copies of them."""
 
-    def __init__(self, state: Compilation, sample: Sample, tensors: Sequence[Tensor], rows: int | None) -> None:
+    def __init__(
+        self, state: Compilation, sample: Sample, tensors: Sequence[Tensor], rows: int | None
+    ) -> None:
         self._state, self._sample, self.count = state, sample, 0
         self._accepts = private.shape_guard(state.captured.inputs)
         batch = batch_of(state.module)
         examples = state.captured.inputs, value(state.prefix.outputs)
-        self._inputs, self._outputs = ([None if batch is None else axis_of(batch, x) for x in group] for group in examples)
+        self._inputs, self._outputs = (
+            [None if batch is None else axis_of(batch, x) for x in group] for group in examples
+        )
         size = next((x.shape[a] for x, a in zip(tensors, self._inputs, strict=True) if a is not None), 0)
         self._stride = max(1, size // rows) if rows else 1
         self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
@@ -58,7 +62,9 @@ class Trial:
 
     def takes(self, count: int) -> bool:
         """Whether the capture holds for so many copies. The model may branch on its batch size."""
-        return self._accepts(self._repeated([torch.empty(x.shape, device="meta") for x in self.tensors], count))
+        return self._accepts(
+            self._repeated([torch.empty(x.shape, device="meta") for x in self.tensors], count)
+        )
 
     def _repeated(self, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
         pairs = zip(tensors, self._inputs, strict=True)
@@ -88,7 +94,9 @@ class Trial:
 
     def draw(self, count: int) -> None:
         """Until there are `count` samples."""
-        at_once = 1 if self.is_whole else max(1, int(_WORK_AT_ONCE / self.share / self._state.forward.per_row(1)))
+        at_once = (
+            1 if self.is_whole else max(1, int(_WORK_AT_ONCE / self.share / self._state.forward.per_row(1)))
+        )
         with own_generator(self._state.device, self.count):
             while (copies := min(at_once, count - self.count)) > 0:
                 copies = copies if copies == 1 or self.takes(copies) else 1

@@ -22,7 +22,7 @@ GOOD, TOLERABLE = Limits(1.3, 0.5), Limits(1.42, 0.7)
 _LONE_ROW_SLACK = 0.9
 _MOST_ROWS, _USUAL_SAMPLES = 32, 32
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 2048
-# Sampling may take this many multiply-adds for each random node, or about an eighth of the time that
+# Sampling may take this many multiply-adds for each random node, which is a fraction of the time that
 # tracing takes for it; and this share of the first call's own work.
 _WORK_FOR_A_NODE, _SHARE_OF_THE_CALL = 2**26, 1 / 8
 # The Python around an operator, in multiply-adds. Rows that are sampled together share it.
@@ -75,7 +75,9 @@ def _rows_are_apart(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bo
     if not trial.takes(2):
         return False
     pairs = [pair for pair in zip(ours, _propagated(state, trial, copies=2), strict=True) if pair[0]]
-    apart = (((mean - again).square() > 0.1 * var + 1e-6 * mean.square()) for (mean, var), (again, _) in pairs)
+    apart = (
+        ((mean - again).square() > 0.1 * var + 1e-6 * mean.square()) for (mean, var), (again, _) in pairs
+    )
     return not any(x.float().mean() > 0.05 for x in apart)
 
 
