@@ -7,6 +7,7 @@ FAMILIES = {
     "Sums": ["affine"],
     "Pointwise": ["pointwise", "activations"],
     "Maxima": ["selecting", "ranked"],
+    "Distances": ["quadratic"],
     "Averages over space": ["resampling"],
     "Normalisation": ["normalising"],
     "Attention and recurrence": ["attention", "recurrent"],

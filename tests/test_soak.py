@@ -11,7 +11,7 @@ MODELS = 200
 
 
 def outcome(seed):
-    """The overall ratio of deviations, the mean's error, and whether the plan was replaced; None if refused."""
+    """The ratio of deviations, the mean's error, and whether the plan was replaced; None if refused."""
     model, x = drawn(seed)
     truth, net = tiled(model, x, count=2000, at_once=250), avp_fx.transform(model)
     try:
@@ -31,7 +31,7 @@ def test_random_trained_models():
     factors, shares = ratios.maximum(1 / ratios), torch.tensor([0.5, 0.9, 1.0])
     print(f"\nrefused: {sorted(outcomes.keys() - answered.keys())}; plans replaced: {replaced.sum():.0f}")
     print(
-        f"median, 90th percentile, worst: deviation {factors.quantile(shares)}, mean {shifts.quantile(shares)}"
+        f"median, 90 %, worst: deviation {factors.quantile(shares)}, mean {shifts.quantile(shares)}"
     )
     assert {seed: found for seed, found in answered.items() if not 1 / 1.5 <= found[0] <= 1.5} == {}
     assert len(answered) >= 0.97 * MODELS

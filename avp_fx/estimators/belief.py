@@ -51,7 +51,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Jump:
-    """The part of a tensor's noise that is `loading` × a standardised mask, which is `gain` or −1 / `gain`."""
+    """The part of a tensor's noise that is `loading` times a variable of two values: `gain`, −1 / `gain`."""
 
     loading: Tensor
     gain: Tensor
@@ -62,7 +62,7 @@ class Jump:
     """Whether no other random term has been added since."""
 
     def rest_given(self, values: Tensor, rest: Tensor) -> Tensor:
-        """The variance of the other noise at these values of the mask. A dropped entry loses its noise too."""
+        """The other noise's variance at these values of the mask. A dropped entry loses its noise too."""
         return rest + torch.minimum(self.masked, rest) * (values * self.gain).clamp_min(-1)
 
 
@@ -145,7 +145,7 @@ class Belief:
         for name, part in {**self.parts, **other.parts}.items():
             if part.columns is not None:
                 own = [x.parts[name].columns if name in x.parts else x.zeros(1) for x in (self, other)]
-                count = torch.sym_max(own[0].shape[0], own[1].shape[0])
+                count: Any = torch.sym_max(own[0].shape[0], own[1].shape[0])
                 padded = zip((self, other), (with_columns(x, count) for x in own), strict=True)
                 stacks.append([x.expand(count, *belief.mean.shape) for belief, x in padded])
                 stacks[-1].append(self.mean.new_full((count,), part.collisions**0.5))

@@ -132,7 +132,7 @@ class MaskCases(Estimator):
 
 
 def _shares(rates: Tensor) -> Tensor:
-    """Of each case's own covariance. They are averaged, since a sum of their differences could be negative."""
+    """Of each case's own covariance. They are averaged, as a sum of their differences could be negative."""
     shares = rates / rates.sum().clamp_min(1)
     return torch.cat([(1 - shares.sum(0, True)).clamp_min(0), shares])
 

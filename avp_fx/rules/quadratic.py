@@ -57,7 +57,7 @@ def cosines(a: Tensor, b: Tensor) -> Tensor:
 
 @torch.library.custom_op("avp_fx::radial_factor", mutates_args=())
 def radial_factor(unit: Tensor, axes: Sequence[int]) -> Tensor:
-    """1. It stands for what a unit vector gains or loses along its mean, as its other noise varies in size."""
+    """1. It stands for what a unit vector gains or loses along its mean, as its noise varies in size."""
     return torch.ones_like(unit.sum(list(axes), keepdim=True))
 
 
@@ -193,13 +193,13 @@ def unit_vector(x: Tensor, axes: Sequence[int], floor: float) -> Tensor:
     return unit * radial_factor(unit, axes)
 
 
-@decomposition(aten.cdist.default, aten._cdist_forward.default, aten._euclidean_dist.default)
+@decomposition(aten.cdist.default)
 def _distances(a: Tensor, b: Tensor, *settings: Any) -> Tensor:
     order, *_ = with_defaults(settings, 2.0)
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
 
 
-@decomposition(aten.pdist.default, aten._pdist_forward.default)
+@decomposition(aten.pdist.default)
 def _distances_within(x: Tensor, p: float = 2.0) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device).unbind()
     return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, -1)

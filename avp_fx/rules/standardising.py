@@ -20,8 +20,9 @@ from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.registry import rule
 from avp_fx.rules.step import Random, Step, aligned
 
-# Each takes two more passes over every column. A group has far fewer channels than entries.
-_HEAVY_ENTRIES, _HEAVY_CHANNELS = 2, 4
+# Each takes two more passes over every column. A group has far fewer channels than entries, and in a sum
+# of several terms a second entry gains nothing.
+_HEAVY_ENTRIES, _HEAVY_CHANNELS, _HEAVY_IN_A_SUM = 2, 4, 1
 
 
 @torch.library.custom_op("avp_fx::normalise", mutates_args=())
@@ -36,7 +37,7 @@ NORMALISE = torch.ops.avp_fx.normalise.default
 
 class _Group(NamedTuple):
     axes: list[int]
-    count: int
+    size: int
     eps: float
     centre: bool
 
@@ -61,7 +62,7 @@ class _Group(NamedTuple):
         own, others = y.square(), y.square() * self.average(y.square() * v)
         if self.centre:
             own, others = own + 1, others + self.average(v) + 2 * y * self.average(y * v)
-        return (v * (1 - 2 * own / self.count) + others / self.count).clamp_min(0)
+        return (v * (1 - 2 * own / self.size) + others / self.size).clamp_min(0)
 
     def pulled_in(self, y: Tensor, radial: Tensor) -> Tensor:
         """The mean's shift from the covariance of s x with the statistic, which is `radial`."""
@@ -76,10 +77,10 @@ def _normalise(x: Random, axes: Sequence[int], eps: float, centre: bool) -> Step
         noise = total = group.average(x.var)
         if centre:
             common = x.expected(lambda a, b: group.average(a) * group.average(b), x)
-            noise = (total - (total / group.count if common is None else common)).clamp_min(0)
+            noise = (total - (total / group.size if common is None else common)).clamp_min(0)
         y, scale = group.standardised(x.mean, noise)
         radial = x.expected(lambda a, b: a * group.average(y * b), x)
-        radial = x.var * y / group.count if radial is None else radial
+        radial = x.var * y / group.size if radial is None else radial
         jump = None if x.first_order else x.known.jump
         if jump is not None and (len(axes) == 1 or not set(axes).isdisjoint(jump.shared)):
             return _by_cases(x, jump, group, (y, scale, radial), noise / (total + TINY))
@@ -99,7 +100,7 @@ def _heaviest(jump: Jump, group: _Group) -> Tensor:
     ends = list(range(-len(group.axes), 0))
     energy = (energy.sum(shared, keepdim=True) if shared else energy).movedim(group.axes, ends)
     flat = energy.flatten(ends[0])
-    most = _HEAVY_CHANNELS if shared else _HEAVY_ENTRIES
+    most = _HEAVY_CHANNELS if shared else _HEAVY_ENTRIES if jump.is_whole else _HEAVY_IN_A_SUM
     count = min(most, flat.shape[-1] if isinstance(flat.shape[-1], int) else 2)
     places = flat.topk(count).indices.movedim(-1, 0)[..., None]
     chosen = places == torch.arange(flat.shape[-1], device=flat.device)
@@ -129,7 +130,7 @@ def _by_cases(x: Random, jump: Jump, group: _Group, fitted: Sequence[Tensor], ap
     tangents = group.projected(y, slope * loadings)
     # The best estimate of each mask's standardised value, from a deviation of its entries.
     energy = average(loadings.square())
-    blur = average(loadings.square() * rest) / (group.count * energy + TINY)
+    blur = average(loadings.square() * rest) / (group.size * energy + TINY)
     readers, bends = loadings / (energy + blur + TINY), secants - tangents
     overlaps = group.projected(y, slope * readers * rest)
 
@@ -141,7 +142,7 @@ def _by_cases(x: Random, jump: Jump, group: _Group, fitted: Sequence[Tensor], ap
 
     def spread(v: Tensor, crossed: Tensor | None = None) -> Tensor:
         crossed = group.projected(y, slope * readers * v) if crossed is None else crossed
-        added = bends * (2 * crossed + bends * average(readers.square() * v)) / group.count
+        added = bends * (2 * crossed + bends * average(readers.square() * v)) / group.size
         return (group.projected_var(y, slope.square() * v) + added.sum(0)).clamp_min(0)
 
     var = (weights * (deviations.square() + group.projected_var(outputs, scales * scaled))).sum(0)

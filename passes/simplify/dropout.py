@@ -76,7 +76,8 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
 
 def _commutes(node: fx.Node, user: fx.Node, through_curves: bool) -> bool:
     """Whether `user` of a scaled value is the scaled `user` of that value."""
-    op, shared = user.target, set(node.args[2])  # type: ignore[arg-type]
+    op = user.target
+    shared: set[int] = set(node.args[2])  # type: ignore[arg-type]
     if op in (aten.mul.Tensor, aten.mul.Scalar, aten.expand.default, aten.neg.default):
         return True
     if user.args[0] is not node:
@@ -96,7 +97,7 @@ def _commutes(node: fx.Node, user: fx.Node, through_curves: bool) -> bool:
 
 
 def _regroups_channels(reshape: fx.Node, shared: set[int]) -> bool:
-    """Whether it splits or merges channels, as around a group norm, and leaves their positions as they are."""
+    """Whether it splits or merges channels, as around a group norm, and leaves their positions alone."""
     sizes = [[str(n) for n in value(x).shape[::-1][: len(shared)]] for x in (reshape.args[0], reshape)]
     return bool(shared) and shared == set(range(-len(shared), 0)) and sizes[0] == sizes[1]
 

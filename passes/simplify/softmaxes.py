@@ -174,7 +174,7 @@ def _within(logit: float, like: Tensor) -> float:
 
 
 def _agree(first: fx.Node, second: fx.Node, logits: fx.Node, total: fx.Node) -> bool:
-    groups = hint(value(total).shape[total.args[1]]) if family(total) in _SCATTERS else 1  # type: ignore[index]
+    groups = hint(value(total).shape[total.args[1]]) if family(total) in _SCATTERS else 1
     evaluate = _on_test_values(logits, min(groups, 3))
     try:
         expected, found = evaluate(first), evaluate(second)
@@ -188,7 +188,7 @@ def _agree(first: fx.Node, second: fx.Node, logits: fx.Node, total: fx.Node) -> 
 
 
 def _on_test_values(logits: fx.Node, groups: int) -> Callable[[fx.Node], Any]:
-    """Evaluates what follows from the logits, with arbitrary values for them and for all else that it reads."""
+    """Evaluates what follows from the logits, with arbitrary values for them and all else it reads."""
     generator, known = torch.Generator().manual_seed(0), dict[fx.Node, Any]()
     follows, node = {logits}, logits
     while (node := node.next).op != "output":

@@ -44,6 +44,11 @@ def written(x):
     return y
 
 
+def shares_within_groups(x):
+    powers, groups = x.exp(), index(0, 1, 0)
+    return powers / x.new_zeros(2, 2, 4).index_add(1, groups, powers)[:, groups]
+
+
 def put(x, accumulate):
     return x.index_put((index(0, 1, 1), index(2, 0, 1)), x[0] * 2, accumulate)
 
@@ -308,6 +313,13 @@ CASES = [
     Case("median", lambda x: x.median() + x.kthvalue(2).values, slack=0.15),
     Case("cummax cummin", lambda x: torch.cat([x.cummax(1).values, x.cummin(2).values]), slack=0.1),
     Case("addbmm", lambda x: fixed(3, 2).addbmm(x, fixed(2, 4, 2), beta=2, alpha=3)),
+    Case("squared_length taxicab_length", lambda x: x.square().sum(-1) + x.abs().mean(-1), slack=0.1),
+    Case("inner radial_factor", halves(partial(F.cosine_similarity, dim=-1)), (2, 12), slack=0.15),
+    Case("cosines", lambda x: F.normalize(x[0]) @ F.normalize(x[1]).T, (2, 2, 6), slack=0.15),
+    Case("cdist", lambda x: torch.cdist(x[0], x[1]), slack=0.1),
+    Case("pdist", lambda x: F.pdist(x[0]), slack=0.1),
+    Case("ratio", lambda x: x / x.sum(-1, keepdim=True), positive=True),
+    Case("group_softmax", shares_within_groups, slack=0.12),
     # No rule: autodiff.
     Case("", lambda x: x.cumprod(-1), positive=True, slack=0.15),
     Case("", halves(torch.atan2), positive=True, slack=0.15),

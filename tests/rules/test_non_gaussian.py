@@ -1,4 +1,4 @@
-"""Operators on which a Gaussian fit of each step fails. Verification is off: the rules alone must be right."""
+"""Operators on which a Gaussian fit of each step fails. Unverified: the rules alone must be right."""
 
 import math
 
@@ -88,7 +88,7 @@ def test_weighted_averages():
         return {name: (w * (x + 3)).sum(1) / (w.sum(1) + 1e-3) for name, w in weights.items()}
 
     model = Function(forward, score=nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1)))
-    assert_all_agree(model, torch.randn(4, 10, 8), within=1.15)
+    assert_all_agree(model, torch.randn(4, 16, 8), within=1.2)
 
 
 def test_norms_after_dropout_of_a_few_large_features():

@@ -49,15 +49,14 @@ def first_departure(
         # A radial factor stands for variance that its neighbour's samples hold.
         is_judged = known[n] and state.facts.nodes[n].target != RADIAL_FACTOR
         found.append(one if is_judged else one._replace(ratio=1.0))
-    n = next((n for n, one in enumerate(found) if one.share(limits, doubt=2) > 1), None)
-    if n is None:
-        node = state.facts.nodes[state.facts.outputs[0]]
-        return (
-            f"No node departs from samples of the captured graph, up to {origin_name(node)} "
-            f"{whereabouts(node)}: the model may draw noise that capture does not see."
-        )
-    node = state.facts.nodes[n]
-    return f"The first node that departs is {origin_name(node)} {whereabouts(node)}: {found[n]}."
+    for step, one in zip(state.facts.nodes, found, strict=True):
+        if one.share(limits, doubt=2) > 1:
+            return f"The first node that departs is {origin_name(step)} {whereabouts(step)}: {one}."
+    last = state.facts.nodes[state.facts.outputs[0]]
+    return (
+        f"No node departs from samples of the captured graph, up to {origin_name(last)} "
+        f"{whereabouts(last)}: the model may draw noise that capture does not see."
+    )
 
 
 def _dense(x: Tensor) -> torch.memory_format:

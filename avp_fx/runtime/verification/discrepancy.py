@@ -57,7 +57,7 @@ def thinned(tensor: Tensor, lead: int = 0) -> Tensor:
 
 
 def discrepancy(mean: Tensor, var: Tensor, samples: Tensor, unseen: float = 0.0) -> Discrepancy:
-    """Of thinned moments from thinned `samples`. `unseen` is a variance too small for a short run to judge."""
+    """Of thinned moments from thinned `samples`. `unseen` is a variance too small for them to judge."""
     count, precision = len(samples), max(4 * torch.finfo(samples.dtype).eps, 1e-5)
     finite = samples.isfinite().all(0)
     mean, var, samples = mean[finite].double(), var[finite].double(), samples[:, finite].double()

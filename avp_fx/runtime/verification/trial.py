@@ -113,7 +113,7 @@ class Trial:
         rare = any(min(rate, 1 - rate) * self.count * self.rows < _LEAST_DROPS for rate in rates)
         for ours, kept, ending in zip(moments, self._samples, state.endings, strict=True):
             unseen = self.rows * _UNSEEN_PROBABILITY if ending else 0.0
-            one = Discrepancy() if ours is None else discrepancy(*ours, torch.cat(kept), unseen)
+            one = Discrepancy() if ours is None else discrepancy(ours[0], ours[1], torch.cat(kept), unseen)
             # Where the variance is proved, samples that show less of it have only missed its tails.
             found.append(one._replace(ratio=min(one.ratio, 1.0)) if rare or state.is_exact else one)
         return found
