@@ -27,6 +27,7 @@ from avp_fx.estimators.linearization import Conditioning
 from avp_fx.estimators.run import Joint, Run
 from avp_fx.estimators.source import Source
 from avp_fx.estimators.sweeps import paths_to_outputs
+from avp_fx.estimators.third_cumulant import mask_skew
 
 
 class Quadrature(Estimator):
@@ -166,7 +167,7 @@ def _skew(gain: Tensor | None, variables: Rows) -> Tensor | float:
     """Of a mask's variables; Gaussian noise has no gain, and no skew."""
     if gain is None:
         return 0.0
-    skew = gain - 1 / gain.clamp_min(1e-3)
+    skew = mask_skew(gain)
     return variables.gather(skew.expand(1, *variables.shape)) if skew.ndim else skew
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
+from avp_fx.core.skew import Skew
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
@@ -22,6 +23,8 @@ class Joint(NamedTuple):
     """(cases, *rows, K)."""
     covariance: Tensor
     """(cases, *rows, K, K)."""
+    mixture: "tuple[Tensor, Joint] | None" = None
+    """The weights and the cases that it was mixed from."""
 
     def mixed(self, weights: Tensor) -> "Joint":
         """One case, by the law of total covariance."""
@@ -29,7 +32,8 @@ class Joint(NamedTuple):
         mean = (weights * self.mean).sum(0, keepdim=True)
         apart = self.mean - mean
         between = apart[..., :, None] * apart[..., None, :]
-        return Joint(mean, (weights[..., None] * (self.covariance + between)).sum(0, keepdim=True))
+        covariance = (weights[..., None] * (self.covariance + between)).sum(0, keepdim=True)
+        return Joint(mean, covariance, (weights, self))
 
 
 @dataclass
@@ -48,6 +52,8 @@ class Run:
     """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
     sensitivities: dict[int, Tensor] = field(default_factory=dict)
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
+    skews: dict[int, Skew | None] = field(default_factory=dict)
+    """Of the outputs that have been read."""
     joint: Joint = field(init=False)
 
     def estimates(self) -> dict[int, Estimate]:

@@ -17,6 +17,8 @@ from torch import Tensor
 from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
+from avp_fx.core.rows import Rows
+from avp_fx.estimators import third_cumulant
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
@@ -58,6 +60,9 @@ class Sweeps(Estimator):
             # A mask on correlated entries has variables for each column that reaches it.
             layers = 1 + node.masks_correlated * design.width / 4
             work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size * per_product
+        for n in {*design.targets, *design.tail}.intersection(design.graph.outputs):
+            if third_cumulant.can_lean(design, n) and third_cumulant.needs_a_pass(design, n):
+                work += third_cumulant.work_of_a_pass(design, n)
         return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
 
     def reason(self, design: Design) -> str:
@@ -94,7 +99,12 @@ class Sweeps(Estimator):
         start = sum(math.prod(run.rows(other).block) for other in earlier)
         own = slice(start, start + math.prod(rows.block))
         mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
+        leans, by_pass = third_cumulant.can_lean(design, n), third_cumulant.needs_a_pass(design, n)
         if n == target:
+            if leans and by_pass:
+                run.skews[n] = third_cumulant.from_a_pass(run, None, n, start, rows.gather(mean), covariance)
+            elif leans:
+                run.skews[n] = third_cumulant.from_cases(run, own, rows)
             return mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
         factor = rows.scatter(cholesky(covariance))[:, None]
         sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
@@ -102,7 +112,18 @@ class Sweeps(Estimator):
         tail = Run(onward, run.linearized, run.rows)
         tail.beliefs[target] = Belief(mean[None]).with_part(ExactColumns.name, Factor(factor))
         tail.advance(path[1:])
+        if leans and by_pass:
+            moments = _row_moments(tail.beliefs[n], run.rows(n))
+            run.skews[n] = third_cumulant.from_a_pass(run, tail, n, start, *moments)
         return tail.from_columns(n)
+
+
+def _row_moments(belief: Belief, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The mean (*rows, K) and the covariance (*rows, K, K) at the end of a tail."""
+    between = gram(rows.gather(belief.parts[ExactColumns.name].columns))[0]
+    own = rows.gather(belief.var)[0] - diagonal_of(between)
+    eye = torch.eye(own.shape[-1], dtype=own.dtype, device=own.device)
+    return rows.gather(belief.mean)[0], between + eye * own[..., None]
 
 
 def _count(design: Design) -> int:

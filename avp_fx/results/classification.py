@@ -1,76 +1,119 @@
-"""Mean probabilities and their entropies, by cubature over Gaussian logits."""
+"""Mean probabilities and their entropies, by cubature over the logits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core import gaussian
-from avp_fx.results.links import FUNCTIONS
+from avp_fx.core.layout import Map
+from avp_fx.results.links import FUNCTIONS, LinkKind
+from avp_fx.results.logits import Logits, Points
 
 _BINARY_POINTS = 32
 
 
 @dataclass(frozen=True)
 class Cubature:
-    """Probabilities at points of equal weight. The classes lie along `axis`, or each entry is binary."""
+    """Probabilities at weighted points. The classes lie along `axis`, or each entry is binary."""
 
-    count: int
-    batches: Iterable[Tensor]
+    batches: Iterable[Points]
     axis: int | None
 
     def probs(self) -> Tensor:
-        total: Any = sum(batch.sum(0) for batch in self.batches)
-        return total / self.count
+        total: Any = 0
+        probs: Any = 0
+        for values, weights in self.batches:
+            total, probs = total + weights.sum(0), probs + (values * weights).sum(0)
+        return probs / total
 
     def mutual_information(self) -> Tensor:
+        total: Any = 0
         probs: Any = 0
         expected: Any = 0
-        for batch in self.batches:
-            probs = probs + batch.sum(0)
-            expected = expected + entropy(batch, None if self.axis is None else self.axis + 1).sum(0)
-        return (entropy(probs / self.count, self.axis) - expected / self.count).clamp_min(0)
+        for values, weights in self.batches:
+            total, probs = total + weights.sum(0), probs + (values * weights).sum(0)
+            expected = expected + (entropy(values, self.axis, 1) * weights).sum(0)
+        return information(probs / total, expected / total, self.axis)
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """The same, from means that are known."""
+
+    mean_probs: Tensor
+    mean_entropy: Tensor
+    """With size 1 along `axis`."""
+    axis: int | None
+
+    def probs(self) -> Tensor:
+        return self.mean_probs
+
+    def mutual_information(self) -> Tensor:
+        return information(self.mean_probs, self.mean_entropy, self.axis)
 
 
 @dataclass(frozen=True)
 class BinaryLogits:
-    mean: Tensor
-    var: Tensor
+    logits: Logits
 
     def probs(self) -> Tensor:
-        return gaussian.expectation(torch.sigmoid, self.mean, self.var, _BINARY_POINTS)
+        return self._mean(torch.sigmoid)
 
     def mutual_information(self) -> Tensor:
         def of_logit(logit: Tensor) -> Tensor:
             return F.softplus(-logit.abs()) + logit.abs() * torch.sigmoid(-logit.abs())
 
-        expected = gaussian.expectation(of_logit, self.mean, self.var, _BINARY_POINTS)
-        return (entropy(self.probs(), None) - expected).clamp_min(0)
+        return information(self.probs(), self._mean(of_logit), None)
+
+    def _mean(self, function: Map) -> Tensor:
+        logits = self.logits
+        return gaussian.expectation(logits.marginal(function), logits.mean, logits.total_var, _BINARY_POINTS)
 
 
-def entropy(probs: Tensor, axis: int | None) -> Tensor:
+Classes: TypeAlias = Cubature | Averaged | BinaryLogits
+
+
+def information(probs: Tensor, expected_entropy: Tensor, axis: int | None) -> Tensor:
+    found = (entropy(probs, axis) - expected_entropy).clamp_min(0)
+    return found if axis is None else found.squeeze(axis)
+
+
+def entropy(probs: Tensor, axis: int | None, lead: int = 0) -> Tensor:
+    """With size 1 along `axis`, which is counted after `lead` axes."""
+
     def term(p: Tensor) -> Tensor:
         return p * p.clamp_min(1e-30).log()
 
-    return -(term(probs) + term(1 - probs) if axis is None else term(probs).sum(axis))
+    return -(term(probs) + term(1 - probs) if axis is None else term(probs).sum(axis + lead, keepdim=True))
 
 
-def of_logits(count: int, points: Iterable[Tensor], axis: int) -> Cubature:
-    return Cubature(count, (FUNCTIONS["softmax"](batch, axis + 1) for batch in points), axis)
+def as_probabilities(values: Tensor, axis: int | None, kind: LinkKind | None) -> Tensor:
+    """From values (points, *shape) of logits, or of the `kind` of function of them, moved back into range."""
+    if kind is None:
+        return values.sigmoid() if axis is None else FUNCTIONS["softmax"](values, axis + 1)
+    probs = (values.exp() if kind.startswith("log") else values).clamp(0, 1)
+    return probs if axis is None else probs / probs.sum(axis + 1, keepdim=True)
 
 
-def of_probabilities(count: int, points: Iterable[Tensor], axis: int | None, logarithms: bool) -> Cubature:
-    """For probabilities whose logits are unknown: points of their own Gaussian, moved back into range."""
+def integrated(given: Logits, axis: int | None, kind: LinkKind | None) -> Classes:
+    """With a `kind`, `given` holds probabilities whose logits are unknown, or their logarithms."""
+    if axis is None and kind is None and (given.correlation.kind != "samples" or given.noise is not None):
+        return BinaryLogits(given)
+    return Cubature(probability_points(given, axis, kind), axis)
 
-    def valid(batch: Tensor) -> Tensor:
-        probs = (batch.exp() if logarithms else batch).clamp(0, 1)
-        return probs if axis is None else probs / probs.sum(axis + 1, keepdim=True)
 
-    return Cubature(count, map(valid, points), axis)
+def probability_points(given: Logits, axis: int | None, kind: LinkKind | None) -> Iterator[Points]:
+    if axis is None:
+        points = given.separate_points()
+    else:
+        # A map has too few points to spare any, and only a confident row's tiny figures would gain.
+        points = given.points(axis, tails=kind is None and given.mean.ndim <= 2)
+    return (Points(as_probabilities(values, axis, kind), weights) for values, weights in points)
 
 
 def probability_interval(mean: Tensor, var: Tensor, level: float) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
-"""Outputs that are a softmax or a sigmoid of logits, whose moments come from the logits' Gaussian."""
+"""Outputs that are a softmax or a sigmoid of logits, whose moments come from the logits' distribution."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from avp_fx.core import gaussian
 from avp_fx.core.correlation import Correlation, Estimate, from_gram
+from avp_fx.core.numerics import TINY, root
 from avp_fx.core.private import hint
 from avp_fx.core.rows import Rows
+from avp_fx.core.skew import bend_for
+from avp_fx.results.logits import Logits, central_interval
 
 LinkKind = Literal["softmax", "log_softmax", "sigmoid", "log_sigmoid"]
 _LEAST_FAST_LAST_AXIS = 16
@@ -32,46 +36,82 @@ FUNCTIONS: dict[LinkKind, Callable[[Tensor, Any], Tensor]] = {
 }
 _SKETCH_COLUMNS = 16
 _MOST_CLASSES_FOR_GRAM = 128
+_NEAR_CERTAINTY = math.log(0.95)
 
 
-def logit_points(
-    mean: Tensor, var: Tensor, correlation: Correlation, dim: int
-) -> tuple[int, Iterator[Tensor]]:
-    """Fixed cubature points, of equal weight, for the Gaussian along `dim`: their number, and batches."""
-    # The count must not depend on the batch size, or a row's result would.
-    count = 64 if mean.shape[dim] > 256 else 256 if mean.ndim <= 2 else 32 if correlation.is_thin else 64
-    count = len(correlation.columns) if correlation.kind == "samples" else count
-    return count, (mean + deviation for deviation in correlation.deviations(var, dim, count))
+def through_sigmoid(kind: LinkKind, _: Any, logits: Logits) -> Estimate:
+    function = logits.marginal(lambda x: FUNCTIONS[kind](x, None))
+    value, slope, fresh = gaussian.integrated(function, logits.mean, logits.var, 32, False)
+    return value, slope.square() * logits.var + fresh, logits.correlation.times(slope)
 
 
-def through_sigmoid(kind: LinkKind, _: Any, mean: Tensor, var: Tensor, correlation: Correlation) -> Estimate:
-    value, slope, fresh = gaussian.integrated(lambda x: FUNCTIONS[kind](x, None), mean, var, 32, False)
-    return value, slope.square() * var + fresh, correlation.times(slope)
+def through_softmax(kind: LinkKind, dim: Any, logits: Logits) -> Estimate:
+    shape = logits.mean.shape
+    independent = tuple(axis for axis in logits.correlation.independent if axis != dim)
+    dense = len(independent) == len(shape) - 1 and shape[dim] <= _MOST_CLASSES_FOR_GRAM
+    mean, var, spread = _integrated(kind, dim, logits, dense, tails=kind == "softmax")
+    if kind == "log_softmax":
+        # Rare events matter only to a class near certainty. The others are nearly linear in the logits,
+        # which points of equal weight integrate exactly.
+        sure = mean > _NEAR_CERTAINTY
+        sure_mean, sure_var, _ = _integrated(kind, dim, logits, False, tails=True)
+        gain = torch.where(sure, root(sure_var) / root(var), 1).movedim(dim, -1)
+        spread = spread * gain[..., None] * gain[..., None, :] if dense else spread
+        mean, var = torch.where(sure, sure_mean, mean), torch.where(sure, sure_var, var)
+    if dense:
+        return mean, var, from_gram(spread, Rows(tuple((size,) for size in shape), independent))
+    untracked = tuple(axis for axis in range(len(shape)) if axis != dim and axis not in independent)
+    return mean, var, Correlation(spread, kind="sketch", independent=independent, untracked=untracked)
 
 
-def through_softmax(kind: LinkKind, dim: Any, mean: Tensor, var: Tensor, given: Correlation) -> Estimate:
+def _integrated(kind: LinkKind, dim: int, logits: Logits, dense: bool, tails: bool) -> tuple[Tensor, ...]:
+    """The mean and the variance; and the covariance matrix if `dense`, or else a few centred points."""
     function = FUNCTIONS[kind]
-    independent = tuple(axis for axis in given.independent if axis != dim)
-    dense = len(independent) == mean.ndim - 1 and mean.shape[dim] <= _MOST_CLASSES_FOR_GRAM
-    centre = function(mean, dim)
-    count, batches = logit_points(mean, var, given, dim)
-    shift = power = gram = mean.new_zeros(())
+    centre = function(logits.mean, dim)
+    total = shift = power = gram = centre.new_zeros(())
     columns: list[Tensor] = []
-    for points in batches:
+    for values, weights in logits.points(dim, tails):
         # A masked class has log-probability −∞ at every point, and so no variance.
-        change = (function(points, dim + 1) - centre).masked_fill(centre.isneginf(), 0)
-        shift, power = shift + change.sum(0) / count, power + change.square().sum(0) / count
+        change = (function(values, dim + 1) - centre).masked_fill(centre.isneginf(), 0)
+        weighted = change * weights
+        total, shift = total + weights.sum(0), shift + weighted.sum(0)
+        power = power + (weighted * change).sum(0)
         if dense:
-            stacked = change.movedim(0, -1).movedim(dim, -2)
-            gram = gram + stacked @ stacked.mT / count
+            left, right = (x.movedim(0, -1).movedim(dim, -2) for x in (weighted, change))
+            gram = gram + left @ right.mT
         else:
             columns += change[: _SKETCH_COLUMNS - len(columns)].unbind()
+    shift = shift / total
     if dense:
         along = shift.movedim(dim, -1)
-        rows = Rows(tuple((size,) for size in mean.shape), independent)
-        kept = from_gram(gram - along[..., None] * along[..., None, :], rows)
+        spread = gram / total.movedim(dim, -1)[..., None] - along[..., None] * along[..., None, :]
     else:
-        untracked = tuple(axis for axis in range(mean.ndim) if axis != dim and axis not in independent)
-        sketch = torch.stack(columns) - shift
-        kept = Correlation(sketch, kind="sketch", independent=independent, untracked=untracked)
-    return centre + shift, (power - shift.square()).clamp_min(0), kept
+        spread = torch.stack(columns) - shift
+    return centre + shift, (power / total - shift.square()).clamp_min(0), spread
+
+
+def interval(kind: LinkKind, dim: int | None, logits: Logits, level: float) -> tuple[Tensor, Tensor]:
+    """That of each probability's log-odds, which are nearly linear in the logits, through a sigmoid."""
+    low, high = logits.interval(level) if dim is None else _odds_interval(logits, dim, level)
+    function = FUNCTIONS["log_sigmoid" if kind.startswith("log") else "sigmoid"]
+    return function(low, None), function(high, None)
+
+
+def _odds_interval(logits: Logits, dim: int, level: float) -> tuple[Tensor, Tensor]:
+    centre, count = _log_odds(logits.mean, dim), logits.count(dim)
+    first = second = third = centre.new_zeros(())
+    for values, _ in logits.points(dim):
+        change = (_log_odds(values, dim + 1) - centre).masked_fill(centre.isinf(), 0)
+        first, second = first + change.sum(0) / count, second + change.square().sum(0) / count
+        third = third + change.pow(3).sum(0) / count
+    var = (second - first.square()).clamp_min(0)
+    skewness = (third - first * (3 * var + first.square())) / (var**1.5 + TINY)
+    return central_interval(centre + first, var, bend_for(skewness), level)
+
+
+def _log_odds(logits: Tensor, dim: int) -> Tensor:
+    """log(p / (1 − p)) for each class. For the top one, 1 − p would be lost to rounding."""
+    top = logits.argmax(dim, keepdim=True)
+    lead = logits.gather(dim, top) - logits.scatter(dim, top, -torch.inf).logsumexp(dim, keepdim=True)
+    logs = logits.log_softmax(dim).scatter(dim, top, -1.0)
+    return (logs - (-logs.exp()).log1p()).scatter(dim, top, lead)

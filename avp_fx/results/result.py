@@ -12,14 +12,17 @@ from torch import Tensor, distributions
 
 from avp_fx.core.correlation import Correlation, joined, uncorrelated
 from avp_fx.core.errors import OptionError
-from avp_fx.core.numerics import widened
+from avp_fx.core.numerics import plus, root, widened
 from avp_fx.core.options import as_variance, require_fit
 from avp_fx.core.private import pytree, register_container
+from avp_fx.core.skew import Skew
 from avp_fx.core.storage import FORMAT, checked
 from avp_fx.core.structure import Leaf
 from avp_fx.core.tables import Table
 from avp_fx.results import classification, links
 from avp_fx.results.links import LinkKind
+from avp_fx.results.logits import Logits
+from avp_fx.results.tally import Tally, Tallying
 
 _Noise: TypeAlias = "Moments | Tensor | float | None"
 
@@ -41,7 +44,7 @@ class Moments(Leaf):
     in place of any floating-point tensor.
     """
 
-    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "_scores", "mean")
+    __slots__ = ("_aleatoric", "_correlation", "_epistemic", "_link", "_scores", "_skew", "_tally", "mean")
     # Otherwise `mean, var = out` would quietly unpack a batch of two.
     __iter__ = None
 
@@ -52,12 +55,15 @@ class Moments(Leaf):
     _link: Link | None
     _scores: Tensor | None
     """Sorted conformal scores, in deviations."""
+    _skew: Skew | None
+    _tally: Tally | None
+    """Present where the correlation holds only some of the samples that were drawn."""
 
     def __init__(self, mean: Tensor, var: Tensor | float) -> None:
         if not isinstance(mean, Tensor) or not mean.is_floating_point():
             raise OptionError("The mean of a Moments must be a floating-point tensor.")
         self.mean, self._epistemic = mean, as_variance("var", var, mean)
-        self._aleatoric = self._correlation = self._link = self._scores = None
+        self._aleatoric = self._correlation = self._link = self._scores = self._skew = self._tally = None
 
     @classmethod
     def trusted(
@@ -68,11 +74,14 @@ class Moments(Leaf):
         link: Link | None = None,
         aleatoric: Tensor | None = None,
         scores: Tensor | None = None,
+        skew: Skew | None = None,
+        tally: Tally | None = None,
     ) -> "Moments":
         """For the library's own results: no checks, and so no wait for the device."""
         self = object.__new__(cls)
         self.mean, self._epistemic, self._aleatoric = mean, var, aleatoric
         self._correlation, self._link, self._scores = correlation, link, scores
+        self._skew, self._tally = skew, tally
         return self
 
     @classmethod
@@ -120,7 +129,10 @@ class Moments(Leaf):
     def covariance(self, dim: int = -1) -> Tensor:
         """The covariance of the n entries along `dim`: the other axes in order, then (n, n)."""
         dim = self._axis(dim)
-        matrix = self._structure.matrix(self._epistemic, dim)
+        if self._tally is None:
+            matrix = self._structure.matrix(self._epistemic, dim)
+        else:
+            matrix = self._tally.covariance(self._epistemic, dim)
         return matrix if self._aleatoric is None else matrix + self._aleatoric.movedim(dim, -1).diag_embed()
 
     def fourth_moment(self) -> Tensor:
@@ -128,12 +140,21 @@ class Moments(Leaf):
         return self._structure.fourth_moment(self.var)
 
     def with_aleatoric(self, var: _Noise = None, *, log_var: _Noise = None) -> "Moments":
-        """With independent observation noise of this (log-)variance. An uncertain one is averaged over."""
+        """With independent observation noise of this (log-)variance. An uncertain one is averaged over.
+
+        It adds to any noise that the result has, such as a calibration's.
+        """
         if (var is None) == (log_var is None):
             raise OptionError("Give with_aleatoric either var or log_var, and not both.")
         if self._link is not None:
             raise OptionError(
                 "These are probabilities: their aleatoric part is entropy() − mutual_information()."
+            )
+        if self._scores is not None:
+            raise OptionError(
+                "This result has conformal intervals, which hold only for the deviation that calibrate saw. "
+                "They cover the labels' noise already: leave with_aleatoric out, or calibrate without "
+                "conformal=True."
             )
         if isinstance(log_var, Moments):
             var = (log_var.mean + log_var.var / 2).exp()
@@ -149,31 +170,32 @@ class Moments(Leaf):
         gain = torch.as_tensor(std, dtype=self._epistemic.dtype, device=self.mean.device).expand(self.shape)
         correlation = self._correlation and self._correlation.times(gain)
         var = self._epistemic * gain.square()
-        return Moments.trusted(self.mean * mean, var, correlation, None, self._aleatoric)
+        tally = self._tally and Tally()
+        return Moments.trusted(
+            self.mean * mean, var, correlation, None, self._aleatoric, None, self._skew, tally
+        )
 
     def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
         """The moments of a softmax along `dim`, or of a sigmoid, of these logits."""
-        logits = widened(self.mean), self._epistemic, self._structure
         through = links.through_sigmoid if dim is None else links.through_softmax
-        mean, var, correlation = through(kind, dim, *logits)
+        mean, var, correlation = through(kind, dim, self._as_logits)
         return Moments.trusted(mean.to(self.mean.dtype), var, correlation, Link(kind, dim, self))
 
     def marked(self, link: Link) -> "Moments":
         """The same moments, known to be those of probabilities."""
-        return Moments.trusted(self.mean, self._epistemic, self._correlation, link)
+        return Moments.trusted(self.mean, self._epistemic, self._correlation, link, tally=self._tally)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The central interval that holds `level` of the mass. That of a probability stays within [0, 1]."""
         if not 0 < level < 1:
             raise OptionError(f"level={level!r} must lie between 0 and 1, such as 0.9.")
+        link = self._link
+        if link is not None and link.logits is not None:
+            return links.interval(link.kind, link.dim, link.logits._as_logits, level)
         reach = self._quantile(level) * self.std
-        if self._link is None:
+        if link is None:
             return self.mean - reach, self.mean + reach
-        kind, logits = self._link.kind, self._link.logits
-        if logits is not None and kind.endswith("sigmoid"):
-            low, high = (links.FUNCTIONS[kind](edge, None) for edge in logits.interval(level))
-            return low, high
-        if kind.startswith("log"):
+        if link.kind.startswith("log"):
             return self.mean - reach, (self.mean + reach).clamp_max(0)
         return classification.probability_interval(self.mean, self.var, level)
 
@@ -190,8 +212,9 @@ class Moments(Leaf):
 
     def with_noise(self, var: Tensor, scores: Tensor | None = None) -> "Moments":
         """`with_aleatoric` unchecked. `scores`, sorted |label − mean| / std, make intervals conformal."""
-        noise = widened(var).expand(self.shape)
-        return Moments.trusted(self.mean, self._epistemic, self._correlation, None, noise, scores)
+        noise = plus(self._aleatoric, widened(var).expand(self.shape))
+        parts = self.mean, self._epistemic, self._correlation
+        return Moments.trusted(*parts, None, noise, scores, self._skew, self._tally)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The Gaussian log-density of each entry of `y` on its own."""
@@ -200,12 +223,15 @@ class Moments(Leaf):
         return -0.5 * ((y - self.mean).square() / var + var.log() + math.log(2 * math.pi))
 
     def sample(self, n: int) -> Tensor:
-        """(n, *shape) draws from the Gaussian, with its correlations. Probabilities are drawn as logits."""
+        """(n, *shape) draws, with the correlations and any skew. Probabilities are drawn as logits."""
         if self._link is not None and self._link.logits is not None:
             dim = self._link.dim
             logits = self._link.logits.sample(n)
             return links.FUNCTIONS[self._link.kind](logits, None if dim is None else dim + 1)
-        draws = self.mean + self._structure.draws(self._epistemic, n)
+        if self._skew is None:
+            draws = self.mean + self._structure.draws(self._epistemic, n)
+        else:
+            draws = self.mean + root(self._epistemic) * self._skew.draws(n)
         if self._link is not None:
             return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
         return draws if self._aleatoric is None else draws + torch.randn_like(draws) * self._aleatoric.sqrt()
@@ -228,7 +254,9 @@ class Moments(Leaf):
 
     def entropy(self, dim: int | None = -1) -> Tensor:
         """The entropy of `probs`, in nats: total uncertainty."""
-        return self._per_row(classification.entropy(widened(self.probs(dim)), self._class_axis(dim)), dim)
+        axis = self._class_axis(dim)
+        found = classification.entropy(widened(self.probs(dim)), axis)
+        return self._per_row(found if axis is None else found.squeeze(axis), dim)
 
     def mutual_information(self, dim: int | None = -1) -> Tensor:
         """The part of `entropy` that the noise causes: epistemic uncertainty (BALD)."""
@@ -238,21 +266,18 @@ class Moments(Leaf):
         """A lone binary logit loses its axis, as several classes do."""
         return found.squeeze(dim) if dim is not None and found.ndim == self.mean.ndim > 1 else found
 
-    def _classes(self, dim: int | None) -> classification.Cubature | classification.BinaryLogits:
+    def _classes(self, dim: int | None) -> classification.Classes:
         axis, link = self._class_axis(dim), self._link
-        if link is not None and link.logits is None:
-            count, points = self._points(axis)
-            return classification.of_probabilities(count, points, axis, link.kind.startswith("log"))
-        logits = self if link is None else self._logits()
-        if axis is None:
-            return classification.BinaryLogits(widened(logits.mean), logits.var)
-        return classification.of_logits(*logits._points(axis), axis)
+        if self._tally is not None:
+            # Noise that was added later is in no tally.
+            return (self._tally if self._aleatoric is None else Tally()).classes(axis)
+        if link is not None and link.logits is not None:
+            return classification.integrated(link.logits._as_logits, axis, None)
+        return classification.integrated(self._as_logits, axis, link and link.kind)
 
-    def _points(self, axis: int | None) -> tuple[int, Iterator[Tensor]]:
-        if axis is None:
-            count, points = self[..., None]._points(self.mean.ndim)
-            return count, (batch[..., 0] for batch in points)
-        return links.logit_points(widened(self.mean), self.var, self._structure, axis)
+    @property
+    def _as_logits(self) -> Logits:
+        return Logits(widened(self.mean), self._epistemic, self._structure, self._skew, self._aleatoric)
 
     def _class_axis(self, dim: int | None) -> int | None:
         """The axis that a softmax runs along, or None where each entry is a binary label."""
@@ -290,11 +315,13 @@ class Moments(Leaf):
         return f"<p>Moments of shape {list(self.shape)}</p>{table.html()}"
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {"correlation": self._correlation, "link": self._link}
-        return _parts(self) | {name: x and vars(x) for name, x in plain.items()} | {"format": FORMAT}
+        plain = {"correlation": self._correlation, "link": self._link, "tally": self._tally}
+        state = _parts(self) | {name: x and vars(x) for name, x in plain.items()}
+        return state | {"skew": self._skew and self._skew.state(), "format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        correlation, link = map(checked(state).get, ("correlation", "link"))
+        correlation, link, skew, tally = map(checked(state).get, ("correlation", "link", "skew", "tally"))
+        self._skew, self._tally = skew and Skew.from_state(skew), tally and Tally(**tally)
         self.mean, self._epistemic = state["mean"], state["var"]
         self._aleatoric, self._scores = state["aleatoric_var"], state["scores"]
         self._correlation, self._link = correlation and Correlation(**correlation), link and Link(**link)
@@ -311,7 +338,9 @@ class Moments(Leaf):
         )
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
         link = self._link and self._indexed_link(self._link, index)
-        return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores)
+        skew = self._skew and self._skew.indexed(index)
+        tally = self._tally and self._tally.indexed(index, self.mean)
+        return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores, skew, tally)
 
     def _indexed_link(self, link: Link, index: Any) -> Link:
         dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)
@@ -348,12 +377,39 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     correlation = None if independent else joined([part._structure for part in parts], variances)
     mean, var = torch.cat([part.mean for part in parts]), torch.cat(variances)
     aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
-    return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores)
+    skew = tally = None
+    # Each capture has its own plan, and each batch its own size, so the parts may differ in what they keep.
+    if any(part._skew for part in parts):
+        skew = Skew.joined([part._skew or Skew.none(part._epistemic, part._structure) for part in parts])
+    if any(part._tally for part in parts):
+        tally = Tally.joined([part._tally or _tallied(part) for part in parts])
+    return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores, skew, tally)
+
+
+def _tallied(whole: Moments) -> Tally:
+    """Of a result that kept all its samples."""
+    link, correlation = whole._link, whole._structure
+    tallying = Tallying(whole.shape, link and link.kind, link and link.dim)
+    for apart in correlation.deviations(whole._epistemic, 0, len(correlation.columns)):
+        tallying.add(widened(whole.mean) + apart, apart)
+    return tallying.tally(torch.zeros_like(whole._epistemic), len(correlation.columns))
+
+
+def class_axis(result: Moments, default: int) -> int | None:
+    """The `dim` to pass to `probs`: the one that a final softmax or sigmoid fixes, or else `default`."""
+    return default if result._link is None else result._link.dim
+
+
+def sampled_probabilities(result: Moments, dim: int | None) -> Iterator[Tensor]:
+    """The class probabilities of the samples that a result of `monte_carlo` kept, in batches."""
+    axis, kind = result._class_axis(dim), result._link and result._link.kind
+    return (values for values, _ in classification.probability_points(result._as_logits, axis, kind))
 
 
 def _parts(x: Moments) -> dict[str, Any]:
     parts = {"mean": x.mean, "var": x._epistemic, "correlation": x._correlation}
-    return parts | {"aleatoric_var": x._aleatoric, "logits": x._link and x._link.logits, "scores": x._scores}
+    parts |= {"aleatoric_var": x._aleatoric, "logits": x._link and x._link.logits, "scores": x._scores}
+    return parts | {"skew": x._skew, "tally": x._tally}
 
 
 def _flatten(moments: Moments) -> tuple[list[Any], tuple[Any, ...]]:
@@ -365,7 +421,8 @@ def _unflatten(children: Any, context: Any) -> Moments:
     part: Any = dict(zip(context[0], children, strict=True)).get
     link = None if context[1] is None else Link(*context[1], logits=part("logits"))  # type: ignore[misc]
     mean, var, correlation = map(part, ("mean", "var", "correlation"))
-    return Moments.trusted(mean, var, correlation, link, part("aleatoric_var"), part("scores"))
+    others = map(part, ("aleatoric_var", "scores", "skew", "tally"))
+    return Moments.trusted(mean, var, correlation, link, *others)
 
 
 register_container(Moments, _flatten, _unflatten)

@@ -16,39 +16,48 @@ from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.lower.sampling import for_sampling
 from avp_fx.passes.simplify.endings import Ending
 from avp_fx.results.result import Link, Moments
+from avp_fx.results.tally import Tallying
 from avp_fx.runtime.runner import chunk_bytes, executable
 
-# Samples are kept, for `covariance` and `probs`, up to this many entries of each output.
+# All samples of an output are kept up to this many entries. Beyond that they are tallied, and a few stay
+# to give `sample` its correlations.
 _MOST_KEPT_ENTRIES = 2**25
-_LEAST_KEPT_SAMPLES = 16
+_FEW_SAMPLES = 16
 _TABLE_ENTRIES = 2**14
 
 
 class _Stream:
     """Streams samples of one output into their moments."""
 
-    def __init__(self, first: Tensor, samples: int) -> None:
+    def __init__(self, first: Tensor, samples: int, ending: Ending | None) -> None:
         if not first.is_floating_point():
             first = first.float()
         self.dtype, self.centre = first.dtype, widened(first.detach()).nan_to_num(0, 0, 0)
         self.count = 0
         self.first = self.second = torch.zeros_like(self.centre)
         self.kept: list[Tensor] = []
-        self.room = min(samples, max(_LEAST_KEPT_SAMPLES, _MOST_KEPT_ENTRIES // max(1, first.numel())))
+        self.link = None if ending is None else Link(ending.kind, ending.dim)
+        self.room, self.tallying = samples, None
+        if samples > _FEW_SAMPLES and samples * first.numel() > _MOST_KEPT_ENTRIES:
+            kind, dim = (None, None) if ending is None else ending[:2]
+            self.room = max(_FEW_SAMPLES, _MOST_KEPT_ENTRIES // first.numel())
+            self.tallying = Tallying(first.shape, kind, dim)
 
     def add(self, samples: Tensor) -> None:
         apart = samples - self.centre
         self.first, self.second = self.first + apart.sum(0), self.second + apart.square().sum(0)
         if self.count < self.room:
             self.kept.append(apart[: self.room - self.count])
+        if self.tallying is not None:
+            self.tallying.add(samples.to(apart.dtype), apart)
         self.count += len(samples)
 
-    def moments(self, freedom: int, ending: Ending | None) -> Moments:
+    def moments(self, freedom: int) -> Moments:
         shift = self.first / self.count
         var = ((self.second - shift * self.first) / freedom).clamp_min(0).masked_fill(shift.isinf(), 0)
         kept = Correlation(torch.cat(self.kept).sub_(shift).nan_to_num_(0), kind="samples")
-        link = None if ending is None else Link(ending.kind, ending.dim)
-        return Moments.trusted((self.centre + shift).to(self.dtype), var, kept, link)
+        tally = None if self.tallying is None else self.tallying.tally(shift, freedom)
+        return Moments.trusted((self.centre + shift).to(self.dtype), var, kept, self.link, tally=tally)
 
 
 class Sampler:
@@ -88,15 +97,15 @@ class Sampler:
         for numbers in tqdm(chunks, "Sampling", leave=False, disable=not self._bar):
             with private.any_batch_size():
                 results = self._draw(numbers, table, keys, fixed)
-            pairs = zip(results, self._graph.random, strict=True)
-            totals = totals or [_Stream(x[0], self._samples) if noisy else x[0].clone() for x, noisy in pairs]
+            if not totals:
+                for x, noisy, ending in zip(results, self._graph.random, self._graph.endings, strict=True):
+                    totals.append(_Stream(x[0], self._samples, ending) if noisy else x[0].clone())
             for total, result in zip(totals, results, strict=True):
                 if isinstance(total, _Stream):
                     total.add(result)
         # A stratified mean is nearly exact, so estimating it costs the variance no degree of freedom.
         freedom = self._samples - (not self._stratified)
-        ended = zip(totals, self._graph.endings, strict=True)
-        found = (x.moments(freedom, end) if isinstance(x, _Stream) else Moments.of(x) for x, end in ended)
+        found = (x.moments(freedom) if isinstance(x, _Stream) else Moments.of(x) for x in totals)
         return self._captured.output.filled(found)
 
 

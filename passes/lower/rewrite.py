@@ -47,7 +47,8 @@ class Propagation(NamedTuple):
             return Rows(parts, layout.positions)
 
         run = Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
-        found = {self.facts.nodes[n]: Moments.trusted(*estimate) for n, estimate in run.estimates().items()}
+        estimates = run.estimates().items()
+        found = {self.facts.nodes[n]: Moments.trusted(*x, skew=run.skews.get(n)) for n, x in estimates}
         outputs = zip(self.prefix.outputs, self.endings, self.dtypes, strict=True)
         return [_ended(found[x], *how) if is_random(x) else Moments.of(known[x]) for x, *how in outputs]
 

@@ -1,0 +1,130 @@
+"""A distribution with a result's mean and covariance that leans along one direction in each row.
+
+A network's confidence scales with the units that survive. So its logits have a short tail toward the decision
+boundary, and vary less there. Split a row's standardised Gaussian into ρ t, for one normal variable t, and
+the rest R, which is independent of t. Then bend t by Wilson and Hilferty's cube, which makes nearly a gamma
+variable of it, and stretch the rest by the slope of that bend:
+
+    (y − μ) / σ = ρ T / sd(T) + R T′ / rms(T′),    T = ((1 + c t)³ − 1) / 3c − c,    T′ = (1 + c t)²
+
+The mean and the covariance are as before. To first order in c, T has skewness 6c, and an entry 6c ρ (2 − ρ²).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.core.correlation import Correlation, from_gram, joined, uncorrelated
+from avp_fx.core.numerics import diagonal_of, root
+from avp_fx.core.private import register_container
+from avp_fx.core.rows import Rows
+
+# The cube is flat at t = −1 / c, which this keeps four deviations away.
+_MOST_BEND = 0.25
+
+
+def bend_for(skewness: Tensor) -> Tensor:
+    return (skewness / 6).nan_to_num(0, 0, 0).clamp(-_MOST_BEND, _MOST_BEND)
+
+
+def bent(t: Tensor | float, bend: Tensor) -> Tensor:
+    """T / sd(T). It rises with t, so it also maps a normal quantile to its own."""
+    square = bend.square()
+    return (t - bend + bend * t * t * (1 + bend * t / 3)) * (1 + square * (4 + square * 5 / 3)).rsqrt()
+
+
+@dataclass(frozen=True)
+class Skew:
+    """All in units of each entry's deviation, so a gain on the result leaves it as it is."""
+
+    loading: Tensor
+    """ρ, in the result's shape."""
+    bend: Tensor
+    """c, in the result's shape."""
+    rest: Correlation
+    """Of R."""
+    same_row: Correlation | None = None
+    """Of each entry's t, once indexing has lost the axes of the rows."""
+
+    @classmethod
+    def along(cls, direction: Tensor, skewness: Tensor, covariance: Tensor, rows: Rows) -> "Skew":
+        """Where each row's sum, weighted by `direction` (*rows, K), has this `skewness` (*rows, 1)."""
+        std = root(diagonal_of(covariance).clamp_min(0))
+        shared = (covariance * direction[..., None, :]).sum(-1)
+        var = (shared * direction).sum(-1, keepdim=True).clamp_min(0)
+        loading = (shared / root(var) / std).clamp(-1, 1)
+        rest = covariance / std[..., None] / std[..., None, :] - loading[..., None] * loading[..., None, :]
+        # That difference is singular, and its rounding must not make it negative.
+        eye = torch.eye(std.shape[-1], dtype=std.dtype, device=std.device)
+        rest = rest.add(eye, alpha=100 * torch.finfo(std.dtype).eps)
+        bend = bend_for(skewness).expand_as(loading)
+        return cls(rows.scatter(loading), rows.scatter(bend), from_gram(rest, rows))
+
+    @property
+    def own_bend(self) -> Tensor:
+        """The bend that gives each entry, on its own, its skewness."""
+        return self.bend * self.loading * (2 - self.loading.square())
+
+    def is_one_row(self, dim: int) -> bool:
+        """Whether the entries along `dim` share their t."""
+        if self.same_row is None:
+            return dim not in self.rest.independent
+        return bool((self.same_row.matrix(torch.ones_like(self.loading), dim) > 0.5).all())
+
+    def draws(self, count: int) -> Tensor:
+        t = self._same_row.draws(torch.ones_like(self.loading), count)
+        return self.combined(t, self.rest.draws(self._rest_var, count))
+
+    def combined(self, t: Tensor, rest: Tensor) -> Tensor:
+        """Standardised deviations, from values of t and R."""
+        square = self.bend.square()
+        stretch = (1 + self.bend * t).square() * (1 + square * (6 + 3 * square)).rsqrt()
+        return self.loading * bent(t, self.bend) + rest * stretch
+
+    def indexed(self, index: Any) -> "Skew":
+        rest = self.rest.indexed(index, self._rest_var)
+        same_row = self._same_row.indexed(index, torch.ones_like(self.loading))
+        return Skew(self.loading[index], self.bend[index], rest, same_row)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Skew"]) -> "Skew":
+        """Of separate calls, along the first axis."""
+        loadings = [part.loading for part in parts]
+        rest = joined([part.rest for part in parts], [part._rest_var for part in parts])
+        same_row = joined([part._same_row for part in parts], list(map(torch.ones_like, loadings)))
+        return cls(torch.cat(loadings), torch.cat([part.bend for part in parts]), rest, same_row)
+
+    @classmethod
+    def none(cls, var: Tensor, correlation: Correlation) -> "Skew":
+        """The Gaussian itself."""
+        zeros = torch.zeros_like(var)
+        return cls(zeros, zeros, correlation.times(1 / root(var)), uncorrelated(var))
+
+    def state(self) -> dict[str, Any]:
+        """In plain containers, for a pickle."""
+        return {name: vars(x) if isinstance(x, Correlation) else x for name, x in vars(self).items()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Skew":
+        parts: Any = {name: Correlation(**x) if isinstance(x, dict) else x for name, x in state.items()}
+        return cls(**parts)
+
+    @property
+    def _rest_var(self) -> Tensor:
+        return 1 - self.loading.square()
+
+    @property
+    def _same_row(self) -> Correlation:
+        ones = torch.ones_like(self.loading)[None]
+        return self.same_row or Correlation(ones, independent=self.rest.independent)
+
+
+def _flatten(skew: Skew) -> tuple[list[Any], tuple[Any, ...]]:
+    present = {name: part for name, part in vars(skew).items() if part is not None}
+    return list(present.values()), (tuple(present),)
+
+
+register_container(Skew, _flatten, lambda parts, context: Skew(**dict(zip(context[0], parts, strict=True))))

@@ -1,0 +1,189 @@
+"""The distribution of a result's entries as logits, and the fixed points on which it is integrated.
+
+A confident softmax varies in rare events alone, which a few hundred points of equal weight never meet. So
+half of the points can be moved toward the boundaries with the closest rival classes. With uⱼ the standardised
+gap to rival j, ℓⱼ the length of that move and αⱼ its share of the points, a point then has the weight
+
+    1 / (½ + Σⱼ αⱼ exp(ℓⱼ uⱼ − ℓⱼ² / 2)).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.core.correlation import Correlation, from_gram, uncorrelated
+from avp_fx.core.layout import Map
+from avp_fx.core.numerics import TINY, plus, root
+from avp_fx.core.private import hint
+from avp_fx.core.rows import Rows
+from avp_fx.core.skew import Skew, bent
+
+# A boundary this many deviations away is met by points that stay where they are.
+_NEAR = 1.5
+# With this, the points reach events of about one in a million. A bounded sum of masks has no rarer ones.
+_LONGEST_MOVE = 3.0
+_MOST_RIVALS = 4
+_MOST_ENTRIES_HELD = 2**24
+
+
+class Points(NamedTuple):
+    values: Tensor
+    """(points, *shape)."""
+    weights: Tensor
+    """They broadcast to `values`, are the same for all classes, and need not sum to one."""
+
+    @classmethod
+    def equal(cls, values: Tensor) -> "Points":
+        return cls(values, values.new_ones(values.shape[0], *[1] * (values.ndim - 1)))
+
+
+class _Gaussian(NamedTuple):
+    """Normal variables along the class axis, of which the logits' deviations are a function."""
+
+    batches: Callable[[], Iterable[Tensor]]
+    first_class: int
+    """Where the variables begin that are those deviations to first order."""
+    deviations: Map
+
+
+@dataclass(frozen=True)
+class Logits:
+    mean: Tensor
+    var: Tensor
+    correlation: Correlation
+    skew: Skew | None = None
+    noise: Tensor | None = None
+    """The variance of independent Gaussian noise on top."""
+
+    @property
+    def total_var(self) -> Tensor:
+        return self.var if self.noise is None else self.var + self.noise
+
+    def marginal(self, function: Map) -> Map:
+        """`function` of each entry on its own, as a function of a Gaussian with the entry's moments."""
+        if self.skew is None:
+            return function
+        std, bend = root(self.total_var), self.skew.own_bend
+        if self.noise is not None:
+            bend = bend * (root(self.var) / std) ** 3
+        finite = self.mean.nan_to_num(0, 0, 0)
+
+        def leaning(x: Tensor) -> Tensor:
+            z = ((x - finite) / std).nan_to_num(0, 0, 0)
+            return function(x + std * (bent(z, bend) - z))
+
+        return leaning
+
+    def interval(self, level: float) -> tuple[Tensor, Tensor]:
+        bend = torch.zeros_like(self.var) if self.skew is None else self.skew.own_bend
+        return central_interval(self.mean, self.var, bend, level)
+
+    def count(self, dim: int) -> int:
+        """It must not depend on the batch size, or a row's result would."""
+        if self.correlation.kind == "samples" and self.noise is None:
+            return len(self.correlation.columns)
+        if self.mean.shape[dim] > 256:
+            return 64
+        return 256 if self.mean.ndim <= 2 else 32 if self.correlation.is_thin else 64
+
+    def points(self, dim: int, tails: bool = False) -> Iterator[Points]:
+        """For the entries along `dim`, in batches. With `tails`, the later half seeks out rare events."""
+        gaussian, count = self._gaussian(dim), self.count(dim)
+        if tails and self.correlation.kind != "samples" and self.mean.shape[dim] > 1:
+            batches = self._toward_rivals(gaussian, dim, count)
+        else:
+            batches = map(Points.equal, gaussian.batches())
+        return (Points(self.mean + gaussian.deviations(values), weights) for values, weights in batches)
+
+    def separate_points(self) -> Iterator[Points]:
+        """For each entry on its own, as a Gaussian unless there are samples."""
+        var, correlation = self.total_var[..., None], self.correlation
+        if correlation.kind == "samples":
+            correlation = Correlation(correlation.columns[..., None], kind="samples")
+        else:
+            correlation = uncorrelated(var)
+        lone = Logits(self.mean[..., None], var, correlation).points(self.mean.ndim)
+        return (Points(values[..., 0], weights[..., 0]) for values, weights in lone)
+
+    def _gaussian(self, dim: int) -> _Gaussian:
+        count, skew, size = self.count(dim), self.skew, self.mean.shape[dim]
+        if skew is None or not skew.is_one_row(dim):
+            # Only a factor leaves the variance that it does not explain to each entry on its own.
+            correlation = self.correlation if self.noise is None else self.correlation.as_factor(self.var)
+            batches = partial(correlation.deviations, self.total_var, dim, count)
+            if skew is None:
+                return _Gaussian(batches, 0, lambda values: values)
+            return _Gaussian(
+                batches, 0, lambda values: self.marginal(torch.clone)(self.mean + values) - self.mean
+            )
+
+        # The variables are t, the entries' Gaussian, and any noise.
+        std, extra = root(self.var), 0 if self.noise is None else size
+        with_t = F.pad((skew.loading * std).movedim(dim, -1), [1, 0], value=1.0)
+        matrix = torch.cat([with_t[..., None, 1:], self.correlation.matrix(self.var, dim)], -2)
+        matrix = torch.cat([with_t[..., None], matrix], -1)
+        var = F.pad(self.var.movedim(dim, -1), [1, 0], value=1.0)
+        if self.noise is not None:
+            noise = self.noise.movedim(dim, -1)
+            matrix = F.pad(matrix, [0, extra] * 2) + F.pad(noise, [1 + size, 0]).diag_embed()
+            var = torch.cat([var, noise], -1)
+        var = var.movedim(-1, dim)
+        others = tuple(axis for axis in range(var.ndim) if axis != dim)
+        correlation = from_gram(matrix, Rows(tuple((n,) for n in var.shape), others))
+
+        def deviations(values: Tensor) -> Tensor:
+            t, own, noise = values.split([1, size, extra], dim + 1)
+            leaning = std * skew.combined(t, own / std - skew.loading * t)
+            return leaning + noise if extra else leaning
+
+        return _Gaussian(partial(correlation.deviations, var, dim, count), 1, deviations)
+
+    def _toward_rivals(self, gaussian: _Gaussian, dim: int, count: int) -> Iterator[Points]:
+        batches, size = gaussian.batches, self.mean.shape[dim]
+        if torch.compiler.is_compiling() or hint(self.mean.numel()) * count <= _MOST_ENTRIES_HELD:
+            batches = list(batches()).copy
+        rivals = min(_MOST_RIVALS, count // 32)
+        while rivals > size - 1:
+            rivals //= 2
+        top = self.mean.argmax(dim, keepdim=True)
+        reach = (self.mean + _LONGEST_MOVE * root(self.var)).scatter(dim, top, -torch.inf)
+        classes = torch.cat([top, reach.topk(rivals, dim).indices], dim)
+
+        def gaps(values: Tensor, first: int) -> Tensor:
+            """Each rival's lead over the top class: (rivals, points, *shape), of size 1 along `dim`."""
+            picked = values.gather(dim + 1, (classes + first).expand(values.shape[0], *classes.shape))
+            picked = picked.movedim(dim + 1, 0).unsqueeze(dim + 2)
+            return picked[1:] - picked[:1]
+
+        # Each variable's covariance with each gap, which the points themselves give for any correlation.
+        shared: Any = None
+        for values in batches():
+            shared = plus(
+                shared, torch.stack([(x * values).sum(0) for x in gaps(values, gaussian.first_class)])
+            )
+        shared = shared / count
+        own = gaps(shared, gaussian.first_class)
+        std = root(torch.stack([own[j, j] for j in range(rivals)]).clamp_min(0))
+        distance = -gaps(self.mean[None], 0)[:, 0].nan_to_num(0, 0, 0) / std
+        # Short of the boundary, a probability is exp(gap), whose square has most of its mean at 2 std.
+        length = (torch.minimum(distance, 2 * std) - _NEAR).clamp(0, _LONGEST_MOVE)
+        rate, offset = (length / (std + TINY))[:, None], (length.square() / 2)[:, None]
+        moves = torch.cat([torch.zeros_like(shared[:1]), shared * rate[:, 0]])
+        done = 0
+        for values in batches():
+            places = range(done, done := done + values.shape[0])
+            which = [max(0, 1 + (place - count // 2) * 2 * rivals // count) for place in places]
+            moved = values + moves[which]
+            ratios = (rate * gaps(moved, gaussian.first_class) - offset).exp()
+            yield Points(moved, 2 / (1 + ratios.mean(0)))
+
+
+def central_interval(mean: Tensor, var: Tensor, bend: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    reach, std = NormalDist().inv_cdf(0.5 + level / 2), root(var)
+    return mean + std * bent(-reach, bend), mean + std * bent(reach, bend)
