@@ -29,6 +29,8 @@ from avp_fx.estimators.run import Run
 _STEP = 0.25
 # So few outputs have one margin, and that is the direction which the quadrature integrates along.
 _MOST_OUTPUTS_WITH_ONE_MARGIN = 2
+# A class this far behind the top one is masked out, and would blur the differences among the others.
+_MASKED_GAP = 5e3
 
 
 def can_lean(design: Design, n: int) -> bool:
@@ -45,13 +47,15 @@ def needs_a_pass(design: Design, n: int) -> bool:
 
 
 def direction_of(mean: Tensor, covariance: Tensor) -> Tensor:
-    """The weights (*rows, K) of m, which has variance 1. For logits, it is the row's confidence."""
+    """The weights (*rows, K) of m, which has variance 1. For logits, m is the leading classes' margin."""
     weights = torch.ones_like(mean)
     if mean.shape[-1] > 1:
-        # A masked class, at −∞ or far below the rest, would otherwise take all the weight.
-        live = mean > mean.amax(-1, keepdim=True) - 1e3
-        kept = mean.masked_fill(~live, 0)
-        weights = (kept - kept.sum(-1, keepdim=True) / live.sum(-1, keepdim=True)) * live
+        behind = mean - mean.amax(-1, keepdim=True)
+        live = behind > -_MASKED_GAP
+        count, kept = live.sum(-1, keepdim=True).clamp_min(1), behind.where(live, 0)
+        centred = (kept - kept.sum(-1, keepdim=True) / count) * live
+        shares = (centred / root(centred.square().sum(-1, keepdim=True) / count)).exp() * live
+        weights = (shares - shares.sum(-1, keepdim=True) / count) * live
     var = _variance(weights, covariance)
     return weights * (var > TINY) / root(var.clamp_min(0))
 

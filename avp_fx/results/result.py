@@ -395,7 +395,7 @@ def _tallied(whole: Moments) -> Tally:
     return tallying.tally(torch.zeros_like(whole._epistemic), len(correlation.columns))
 
 
-def class_axis(result: Moments, default: int) -> int | None:
+def class_axis(result: Moments, default: int | None) -> int | None:
     """The `dim` to pass to `probs`: the one that a final softmax or sigmoid fixes, or else `default`."""
     return default if result._link is None else result._link.dim
 
