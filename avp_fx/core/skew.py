@@ -18,12 +18,16 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, from_gram, joined, uncorrelated
-from avp_fx.core.numerics import diagonal_of, root
+from avp_fx.core.numerics import diagonal_of, gram, root
 from avp_fx.core.private import register_container
 from avp_fx.core.rows import Rows
 
 # The cube is flat at t = −1 / c, which this keeps four deviations away.
 _MOST_BEND = 0.25
+# An entry so many deviations behind the largest counts as masked.
+_MASKED_DEVIATIONS = 300
+# Small beside any variance that matters, with a power of −3/2 that float32 still holds.
+_LEAST_VARIANCE = 1e-24
 
 
 def bend_for(skewness: Tensor) -> Tensor:
@@ -34,6 +38,37 @@ def bent(t: Tensor | float, bend: Tensor) -> Tensor:
     """T / sd(T). It rises with t, so it also maps a normal quantile to its own."""
     square = bend.square()
     return (t - bend + bend * t * t * (1 + bend * t / 3)) * (1 + square * (4 + square * 5 / 3)).rsqrt()
+
+
+def stretch(t: Tensor, bend: Tensor) -> Tensor:
+    """T′ / rms(T′)."""
+    square = bend.square()
+    return (1 + bend * t).square() * (1 + square * (6 + 3 * square)).rsqrt()
+
+
+def margin_weights(mean: Tensor, covariance: Tensor) -> Tensor:
+    """The weights (*rows, K) that make t of a row's entries: the leading ones against the others."""
+    if mean.shape[-1] == 1:
+        return (covariance[..., 0].clamp_min(0) + _LEAST_VARIANCE).rsqrt().expand_as(mean)
+    scale = (diagonal_of(covariance).mean(-1, keepdim=True).clamp_min(0) + _LEAST_VARIANCE).rsqrt()
+    scores = mean.clamp_min(-1e15) * scale
+    # The second softmax is nearly uniform, but leaves out the classes that are masked.
+    weights = scores.softmax(-1) - (scores / _MASKED_DEVIATIONS).softmax(-1)
+    return weights * (variance_along(weights, covariance).clamp_min(0) + _LEAST_VARIANCE).rsqrt()
+
+
+def variance_along(weights: Tensor, covariance: Tensor) -> Tensor:
+    return ((covariance * weights[..., None, :]).sum(-1) * weights).sum(-1, keepdim=True)
+
+
+def row_covariance(var: Tensor, correlation: Correlation, rows: Rows) -> Tensor:
+    """(*rows, K, K), of a result as the sweeps or their tail give it."""
+    columns = rows.gather(correlation.columns)
+    if correlation.kind == "gram":
+        return columns.movedim(0, -1)
+    between = gram(columns)
+    eye = torch.eye(between.shape[-1], dtype=var.dtype, device=var.device)
+    return between + eye * (rows.gather(var) - diagonal_of(between))[..., None]
 
 
 @dataclass(frozen=True)
@@ -50,18 +85,17 @@ class Skew:
     """Of each entry's t, once indexing has lost the axes of the rows."""
 
     @classmethod
-    def along(cls, direction: Tensor, skewness: Tensor, covariance: Tensor, rows: Rows) -> "Skew":
-        """Where each row's sum, weighted by `direction` (*rows, K), has this `skewness` (*rows, 1)."""
-        std = root(diagonal_of(covariance).clamp_min(0))
-        shared = (covariance * direction[..., None, :]).sum(-1)
-        var = (shared * direction).sum(-1, keepdim=True).clamp_min(0)
-        loading = (shared / root(var) / std).clamp(-1, 1)
+    def of(cls, mean: Tensor, var: Tensor, correlation: Correlation, skewness: Tensor) -> "Skew":
+        """Of a result as the sweeps give it, with the `skewness` of each row's t."""
+        rows = Rows(tuple((size,) for size in var.shape), correlation.independent)
+        covariance, std = row_covariance(var, correlation, rows), root(rows.gather(var))
+        weights = margin_weights(rows.gather(mean), covariance)
+        loading = ((covariance * weights[..., None, :]).sum(-1) / std).nan_to_num(0, 0, 0).clamp(-1, 1)
         rest = covariance / std[..., None] / std[..., None, :] - loading[..., None] * loading[..., None, :]
         # That difference is singular, and its rounding must not make it negative.
         eye = torch.eye(std.shape[-1], dtype=std.dtype, device=std.device)
         rest = rest.add(eye, alpha=100 * torch.finfo(std.dtype).eps)
-        bend = bend_for(skewness).expand_as(loading)
-        return cls(rows.scatter(loading), rows.scatter(bend), from_gram(rest, rows))
+        return cls(rows.scatter(loading), bend_for(skewness).expand_as(var), from_gram(rest, rows))
 
     @property
     def own_bend(self) -> Tensor:
@@ -75,14 +109,10 @@ class Skew:
         return bool((self.same_row.matrix(torch.ones_like(self.loading), dim) > 0.5).all())
 
     def draws(self, count: int) -> Tensor:
+        """(count, *shape) random deviations."""
         t = self._same_row.draws(torch.ones_like(self.loading), count)
-        return self.combined(t, self.rest.draws(self._rest_var, count))
-
-    def combined(self, t: Tensor, rest: Tensor) -> Tensor:
-        """Standardised deviations, from values of t and R."""
-        square = self.bend.square()
-        stretch = (1 + self.bend * t).square() * (1 + square * (6 + 3 * square)).rsqrt()
-        return self.loading * bent(t, self.bend) + rest * stretch
+        rest = self.rest.draws(self._rest_var, count)
+        return self.loading * bent(t, self.bend) + rest * stretch(t, self.bend)
 
     def indexed(self, index: Any) -> "Skew":
         rest = self.rest.indexed(index, self._rest_var)

@@ -29,6 +29,8 @@ class Linearization:
     """At a site that multiplies its operand by 1 + gain·ε."""
     matrix: Tensor | None = None
     """Where `push` is a product with one (outputs, inputs) matrix along the summed axis."""
+    homogeneous: bool = False
+    """Whether it is pointwise, with f(c x) = c f(x) for c ≥ 0."""
 
 
 @dataclass(frozen=True)

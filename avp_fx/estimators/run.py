@@ -10,7 +10,6 @@ from torch import Tensor
 from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
-from avp_fx.core.skew import Skew
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
@@ -52,8 +51,8 @@ class Run:
     """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
     sensitivities: dict[int, Tensor] = field(default_factory=dict)
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
-    skews: dict[int, Skew | None] = field(default_factory=dict)
-    """Of the outputs that have been read."""
+    skewness: dict[int, Tensor] = field(default_factory=dict)
+    """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
     joint: Joint = field(init=False)
 
     def estimates(self) -> dict[int, Estimate]:
@@ -100,6 +99,13 @@ class Run:
     def _admitted(self, key: SourceKey, source: Source, belief: Belief) -> Belief:
         self.sources[key] = source
         return self.design.trackers.get(key, Estimator()).admit(self, key, belief)
+
+    def pulled(self, n: int, cotangent: Tensor, lead: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
+        """The transpose of node `n`'s `push`, for a cotangent with these leading sizes."""
+        means = (self.beliefs[x].mean for x in self.design.graph.nodes[n].operands)
+        # Nothing reads the forward half of this, so it is pruned from the traced graph.
+        origins = [mean.new_empty(*lead, *mean.shape) for mean in means]
+        return torch.func.vjp(self.linear[n].push, *origins)[1](cotangent) if origins else ()
 
     def target_means(self, beliefs: Mapping[int, Belief]) -> Tensor:
         return torch.cat([self.rows(n).gather(beliefs[n].mean) for n in self.design.targets], -1)

@@ -17,7 +17,7 @@ from torch import Tensor
 from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
-from avp_fx.core.rows import Rows
+from avp_fx.core.skew import row_covariance
 from avp_fx.estimators import third_cumulant
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
@@ -61,7 +61,7 @@ class Sweeps(Estimator):
             layers = 1 + node.masks_correlated * design.width / 4
             work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size * per_product
         for n in {*design.targets, *design.tail}.intersection(design.graph.outputs):
-            if third_cumulant.can_lean(design, n) and third_cumulant.needs_a_pass(design, n):
+            if third_cumulant.needs_a_pass(design, n):
                 work += third_cumulant.work_of_a_pass(design, n)
         return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
 
@@ -99,12 +99,8 @@ class Sweeps(Estimator):
         start = sum(math.prod(run.rows(other).block) for other in earlier)
         own = slice(start, start + math.prod(rows.block))
         mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
-        leans, by_pass = third_cumulant.can_lean(design, n), third_cumulant.needs_a_pass(design, n)
         if n == target:
-            if leans and by_pass:
-                run.skews[n] = third_cumulant.from_a_pass(run, None, n, start, rows.gather(mean), covariance)
-            elif leans:
-                run.skews[n] = third_cumulant.from_cases(run, own, rows)
+            third_cumulant.measure(run, None, n, mean[None], covariance, own)
             return mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
         factor = rows.scatter(cholesky(covariance))[:, None]
         sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
@@ -112,18 +108,11 @@ class Sweeps(Estimator):
         tail = Run(onward, run.linearized, run.rows)
         tail.beliefs[target] = Belief(mean[None]).with_part(ExactColumns.name, Factor(factor))
         tail.advance(path[1:])
-        if leans and by_pass:
-            moments = _row_moments(tail.beliefs[n], run.rows(n))
-            run.skews[n] = third_cumulant.from_a_pass(run, tail, n, start, *moments)
-        return tail.from_columns(n)
-
-
-def _row_moments(belief: Belief, rows: Rows) -> tuple[Tensor, Tensor]:
-    """The mean (*rows, K) and the covariance (*rows, K, K) at the end of a tail."""
-    between = gram(rows.gather(belief.parts[ExactColumns.name].columns))[0]
-    own = rows.gather(belief.var)[0] - diagonal_of(between)
-    eye = torch.eye(own.shape[-1], dtype=own.dtype, device=own.device)
-    return rows.gather(belief.mean)[0], between + eye * own[..., None]
+        mean, var, correlation = tail.from_columns(n)
+        if correlation is not None and third_cumulant.needs_a_pass(design, n):
+            covariance = row_covariance(var, correlation, run.rows(n))
+            third_cumulant.measure(run, tail, n, mean[None], covariance, own)
+        return mean, var, correlation
 
 
 def _count(design: Design) -> int:
@@ -160,13 +149,10 @@ def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
     tiled = {n: run.rows(n).tile(seed[:, None]) for n, seed in zip(targets, seeds, strict=True)}
     waiting = {n: seed.expand(sum(sizes), *run.linear[n].mean.shape) for n, seed in tiled.items()}
-    for n, linear in reversed(run.linear.items()):
+    for n in reversed(run.linear):
         if (cotangent := waiting.pop(n, None)) is None:
             continue
         yield n, cotangent
         operands = run.design.graph.nodes[n].operands
-        # Nothing reads the forward half of this, so it is pruned from the traced graph.
-        origins = [mean.new_empty(sum(sizes), *mean.shape) for mean in (run.linear[x].mean for x in operands)]
-        pulled = torch.func.vjp(linear.push, *origins)[1](coarse(cotangent)) if operands else ()
-        for x, part in zip(operands, pulled, strict=True):
+        for x, part in zip(operands, run.pulled(n, coarse(cotangent), (sum(sizes),)), strict=True):
             waiting[x] = fine(waiting[x] + part if x in waiting else part)

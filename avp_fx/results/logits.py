@@ -19,10 +19,10 @@ from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, from_gram, uncorrelated
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY, plus, root
+from avp_fx.core.numerics import TINY, diagonal_of, plus, root
 from avp_fx.core.private import hint
 from avp_fx.core.rows import Rows
-from avp_fx.core.skew import Skew, bent
+from avp_fx.core.skew import Skew, bent, stretch
 
 # A boundary this many deviations away is met by points that stay where they are.
 _NEAR = 1.5
@@ -44,12 +44,12 @@ class Points(NamedTuple):
 
 
 class _Gaussian(NamedTuple):
-    """Normal variables along the class axis, of which the logits' deviations are a function."""
+    """Normal variables along the class axis, of which the logits are a function."""
 
     batches: Callable[[], Iterable[Tensor]]
     first_class: int
-    """Where the variables begin that are those deviations to first order."""
-    deviations: Map
+    """Where the variables begin that are their deviations to first order."""
+    logits: Map
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Logits:
             batches = self._toward_rivals(gaussian, dim, count)
         else:
             batches = map(Points.equal, gaussian.batches())
-        return (Points(self.mean + gaussian.deviations(values), weights) for values, weights in batches)
+        return (Points(gaussian.logits(values), weights) for values, weights in batches)
 
     def separate_points(self) -> Iterator[Points]:
         """For each entry on its own, as a Gaussian unless there are samples."""
@@ -112,37 +112,35 @@ class Logits:
         return (Points(values[..., 0], weights[..., 0]) for values, weights in lone)
 
     def _gaussian(self, dim: int) -> _Gaussian:
-        count, skew, size = self.count(dim), self.skew, self.mean.shape[dim]
-        if skew is None or not skew.is_one_row(dim):
-            # Only a factor leaves the variance that it does not explain to each entry on its own.
-            correlation = self.correlation if self.noise is None else self.correlation.as_factor(self.var)
-            batches = partial(correlation.deviations, self.total_var, dim, count)
-            if skew is None:
-                return _Gaussian(batches, 0, lambda values: values)
-            return _Gaussian(
-                batches, 0, lambda values: self.marginal(torch.clone)(self.mean + values) - self.mean
-            )
+        if self.skew is not None and self.skew.is_one_row(dim):
+            return self._with_t(self.skew, dim)
+        # Only a factor leaves the variance that it does not explain to each entry on its own.
+        correlation = self.correlation if self.noise is None else self.correlation.as_factor(self.var)
+        batches = partial(correlation.deviations, self.total_var, dim, self.count(dim))
+        leaning = self.marginal(lambda x: x)
+        return _Gaussian(batches, 0, lambda values: leaning(self.mean + values))
 
-        # The variables are t, the entries' Gaussian, and any noise.
-        std, extra = root(self.var), 0 if self.noise is None else size
-        with_t = F.pad((skew.loading * std).movedim(dim, -1), [1, 0], value=1.0)
+    def _with_t(self, skew: Skew, dim: int) -> _Gaussian:
+        """The variables are the skew's t, the entries' own Gaussian, and any noise."""
+        size, loading, bend = self.mean.shape[dim], skew.loading * root(self.var), skew.bend.narrow(dim, 0, 1)
+        extra = 0 if self.noise is None else size
+        with_t = F.pad(loading.movedim(dim, -1), [1, 0], value=1.0)
         matrix = torch.cat([with_t[..., None, 1:], self.correlation.matrix(self.var, dim)], -2)
         matrix = torch.cat([with_t[..., None], matrix], -1)
-        var = F.pad(self.var.movedim(dim, -1), [1, 0], value=1.0)
         if self.noise is not None:
-            noise = self.noise.movedim(dim, -1)
-            matrix = F.pad(matrix, [0, extra] * 2) + F.pad(noise, [1 + size, 0]).diag_embed()
-            var = torch.cat([var, noise], -1)
-        var = var.movedim(-1, dim)
+            noise = F.pad(self.noise.movedim(dim, -1), [1 + size, 0])
+            matrix = F.pad(matrix, [0, extra] * 2) + noise.diag_embed()
+        var = diagonal_of(matrix).movedim(-1, dim)
         others = tuple(axis for axis in range(var.ndim) if axis != dim)
         correlation = from_gram(matrix, Rows(tuple((n,) for n in var.shape), others))
 
-        def deviations(values: Tensor) -> Tensor:
+        def logits(values: Tensor) -> Tensor:
             t, own, noise = values.split([1, size, extra], dim + 1)
-            leaning = std * skew.combined(t, own / std - skew.loading * t)
+            gain = stretch(t, bend)
+            leaning = self.mean.addcmul(loading, bent(t, bend) - t * gain).addcmul(own, gain)
             return leaning + noise if extra else leaning
 
-        return _Gaussian(partial(correlation.deviations, var, dim, count), 1, deviations)
+        return _Gaussian(partial(correlation.deviations, var, dim, self.count(dim)), 1, logits)
 
     def _toward_rivals(self, gaussian: _Gaussian, dim: int, count: int) -> Iterator[Points]:
         batches, size = gaussian.batches, self.mean.shape[dim]

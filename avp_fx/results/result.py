@@ -55,7 +55,8 @@ class Moments(Leaf):
     _link: Link | None
     _scores: Tensor | None
     """Sorted conformal scores, in deviations."""
-    _skew: Skew | None
+    _skew: Skew | Tensor | None
+    """A call gives only the skewness of each row's margin. `_full_skew` works out the rest, if it is needed."""
     _tally: Tally | None
     """Present where the correlation holds only some of the samples that were drawn."""
 
@@ -74,7 +75,7 @@ class Moments(Leaf):
         link: Link | None = None,
         aleatoric: Tensor | None = None,
         scores: Tensor | None = None,
-        skew: Skew | None = None,
+        skew: Skew | Tensor | None = None,
         tally: Tally | None = None,
     ) -> "Moments":
         """For the library's own results: no checks, and so no wait for the device."""
@@ -172,7 +173,7 @@ class Moments(Leaf):
         var = self._epistemic * gain.square()
         tally = self._tally and Tally()
         return Moments.trusted(
-            self.mean * mean, var, correlation, None, self._aleatoric, None, self._skew, tally
+            self.mean * mean, var, correlation, None, self._aleatoric, None, self._full_skew, tally
         )
 
     def linked(self, kind: LinkKind, dim: int | None = None) -> "Moments":
@@ -228,10 +229,10 @@ class Moments(Leaf):
             dim = self._link.dim
             logits = self._link.logits.sample(n)
             return links.FUNCTIONS[self._link.kind](logits, None if dim is None else dim + 1)
-        if self._skew is None:
+        if (skew := self._full_skew) is None:
             draws = self.mean + self._structure.draws(self._epistemic, n)
         else:
-            draws = self.mean + root(self._epistemic) * self._skew.draws(n)
+            draws = self.mean + root(self._epistemic) * skew.draws(n)
         if self._link is not None:
             return draws.clamp_max(0) if self._link.kind.startswith("log") else draws.clamp(0, 1)
         return draws if self._aleatoric is None else draws + torch.randn_like(draws) * self._aleatoric.sqrt()
@@ -277,7 +278,7 @@ class Moments(Leaf):
 
     @property
     def _as_logits(self) -> Logits:
-        return Logits(widened(self.mean), self._epistemic, self._structure, self._skew, self._aleatoric)
+        return Logits(widened(self.mean), self._epistemic, self._structure, self._full_skew, self._aleatoric)
 
     def _class_axis(self, dim: int | None) -> int | None:
         """The axis that a softmax runs along, or None where each entry is a binary label."""
@@ -299,6 +300,12 @@ class Moments(Leaf):
         return self._link.logits
 
     @property
+    def _full_skew(self) -> Skew | None:
+        if not isinstance(self._skew, Tensor):
+            return self._skew
+        return Skew.of(widened(self.mean), self._epistemic, self._structure, self._skew)
+
+    @property
     def _structure(self) -> Correlation:
         return self._correlation or uncorrelated(self._epistemic)
 
@@ -317,7 +324,8 @@ class Moments(Leaf):
     def __getstate__(self) -> dict[str, Any]:
         plain = {"correlation": self._correlation, "link": self._link, "tally": self._tally}
         state = _parts(self) | {name: x and vars(x) for name, x in plain.items()}
-        return state | {"skew": self._skew and self._skew.state(), "format": FORMAT}
+        skew = self._full_skew
+        return state | {"skew": skew and skew.state(), "format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         correlation, link, skew, tally = map(checked(state).get, ("correlation", "link", "skew", "tally"))
@@ -338,7 +346,7 @@ class Moments(Leaf):
         )
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
         link = self._link and self._indexed_link(self._link, index)
-        skew = self._skew and self._skew.indexed(index)
+        skew = (whole := self._full_skew) and whole.indexed(index)
         tally = self._tally and self._tally.indexed(index, self.mean)
         return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores, skew, tally)
 
@@ -379,8 +387,8 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
     skew = tally = None
     # Each capture has its own plan, and each batch its own size, so the parts may differ in what they keep.
-    if any(part._skew for part in parts):
-        skew = Skew.joined([part._skew or Skew.none(part._epistemic, part._structure) for part in parts])
+    if any(part._skew is not None for part in parts):
+        skew = Skew.joined([part._full_skew or Skew.none(part._epistemic, part._structure) for part in parts])
     if any(part._tally for part in parts):
         tally = Tally.joined([part._tally or _tallied(part) for part in parts])
     return Moments.trusted(mean, var, correlation, link, aleatoric, first._scores, skew, tally)

@@ -24,6 +24,7 @@ from avp_fx.passes.lower.prefix import Prefix
 from avp_fx.passes.lower.record import record
 from avp_fx.passes.simplify.endings import Ending
 from avp_fx.results.result import Link, Moments
+from avp_fx.rules.activations import HOMOGENEOUS
 from avp_fx.rules.registry import is_pointwise
 from avp_fx.rules.step import Random
 
@@ -48,7 +49,7 @@ class Propagation(NamedTuple):
 
         run = Run(self.design, partial(self._linearized, partial(_fixed, known, symbols), muted), rows)
         estimates = run.estimates().items()
-        found = {self.facts.nodes[n]: Moments.trusted(*x, skew=run.skews.get(n)) for n, x in estimates}
+        found = {self.facts.nodes[n]: Moments.trusted(*x, skew=run.skewness.get(n)) for n, x in estimates}
         outputs = zip(self.prefix.outputs, self.endings, self.dtypes, strict=True)
         return [_ended(found[x], *how) if is_random(x) else Moments.of(known[x]) for x, *how in outputs]
 
@@ -63,7 +64,7 @@ class Propagation(NamedTuple):
             return Random(belief.mean.shape[1:], belief, related, first_order)
 
         step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
-        linear = step.linearize()
+        linear = replace(step.linearize(), homogeneous=bound.call.target in HOMOGENEOUS)
         if n in self.design.demand.certain and step.kind == "nonlinear" and _is_aten_curve(bound):
             # With no variance to integrate over, the operator itself is many times cheaper than its rule.
             mean = applied(bound.call.target, bound.call, lambda x: load(x).mean if is_random(x) else load(x))

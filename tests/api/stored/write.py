@@ -24,6 +24,8 @@ modules = {
 }
 results = {name: net(x[:3]) for name, net in modules.items()}
 results |= {"indexed": results["plain"][[0, 0, 2]], "sampled": avp_fx.monte_carlo(body, 8)(x[:3])}
+deep = nn.Sequential(nn.Dropout(0.3), nn.Linear(3, 8), nn.ReLU(), *body[3:], nn.Softmax(-1))
+results |= {"skewed": avp_fx.transform(deep)(x[:3])}
 plan = modules["plain"].plan
 stored = {
     "x": x[:3].clone(),
