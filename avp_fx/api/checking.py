@@ -155,13 +155,13 @@ def _as_classifier(found: Moments, halves: Sequence[Moments], dim: Any, samples:
         "probs_err": math.sqrt(probs_error / probs_var),
         "probs_worth": 1 / max(probs_error / probs_var, 1 / samples),
         "info_err": math.sqrt(info_error / info_size),
-        "info_worth": 1 / max(inverse, 1 / samples),
+        "info_worth": 1 / min(1, max(inverse, 1 / samples)),
         "class_dim": dim,
     }
 
 
 def _errors_of_one_sample(sampled: Moments, dim: int | None) -> tuple[float, float, float]:
-    """Summed over the rows: the variance of `probs`; and the variance and the squared bias of the information.
+    """Summed over the rows: the variance of `probs`, and the information's variance and squared bias.
 
     The information is the mean of each sample's divergence from the mean probabilities p. Taking p from the
     same T samples lowers it by Σ Var(pₖ) / 2 T pₖ.

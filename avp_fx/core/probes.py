@@ -75,7 +75,8 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
     engines = [SobolEngine(width, scramble=True, seed=seed) for seed, width in enumerate(widths)]
     shuffle = torch.Generator().manual_seed(0)
     drawn = [engine.draw(count // 2, dtype=torch.float64) for engine in engines]
-    blocks = [block[torch.randperm(count // 2, generator=shuffle)] for block in drawn]
+    # The first block keeps its order, in which each half or quarter of the points is evenly spread too.
+    blocks = [drawn[0], *(block[torch.randperm(count // 2, generator=shuffle)] for block in drawn[1:])]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
     if 3 * dimensions <= count:
         values, vectors = torch.linalg.eigh(half.T @ half / len(half))

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, from_gram, joined, uncorrelated
-from avp_fx.core.numerics import diagonal_of, gram, root
+from avp_fx.core.numerics import diagonal_of, root
 from avp_fx.core.private import register_container
 from avp_fx.core.rows import Rows
 
@@ -62,11 +62,11 @@ def variance_along(weights: Tensor, covariance: Tensor) -> Tensor:
 
 
 def row_covariance(var: Tensor, correlation: Correlation, rows: Rows) -> Tensor:
-    """(*rows, K, K), of a result as the sweeps or their tail give it."""
-    columns = rows.gather(correlation.columns)
+    """(*rows, K, K), of a result whose correlation is a gram or plain columns."""
     if correlation.kind == "gram":
-        return columns.movedim(0, -1)
-    between = gram(columns)
+        return rows.gather(correlation.columns).movedim(0, -1)
+    factor = rows.gather(correlation.as_factor(var).columns).movedim(0, -1)
+    between = factor @ factor.mT
     eye = torch.eye(between.shape[-1], dtype=var.dtype, device=var.device)
     return between + eye * (rows.gather(var) - diagonal_of(between))[..., None]
 
@@ -86,13 +86,14 @@ class Skew:
 
     @classmethod
     def of(cls, mean: Tensor, var: Tensor, correlation: Correlation, skewness: Tensor) -> "Skew":
-        """Of a result as the sweeps give it, with the `skewness` of each row's t."""
+        """Of a result as a call gives it, with the `skewness` of each row's t."""
         rows = Rows(tuple((size,) for size in var.shape), correlation.independent)
         covariance, std = row_covariance(var, correlation, rows), root(rows.gather(var))
         weights = margin_weights(rows.gather(mean), covariance)
         loading = ((covariance * weights[..., None, :]).sum(-1) / std).nan_to_num(0, 0, 0).clamp(-1, 1)
+        # Were t wholly a function of the entries, rounding could make their joint covariance negative.
+        loading = loading * 0.999
         rest = covariance / std[..., None] / std[..., None, :] - loading[..., None] * loading[..., None, :]
-        # That difference is singular, and its rounding must not make it negative.
         eye = torch.eye(std.shape[-1], dtype=std.dtype, device=std.device)
         rest = rest.add(eye, alpha=100 * torch.finfo(std.dtype).eps)
         return cls(rows.scatter(loading), bend_for(skewness).expand_as(var), from_gram(rest, rows))
@@ -103,10 +104,12 @@ class Skew:
         return self.bend * self.loading * (2 - self.loading.square())
 
     def is_one_row(self, dim: int) -> bool:
-        """Whether the entries along `dim` share their t."""
+        """Whether the entries along `dim` share their t, or have no use for one."""
         if self.same_row is None:
             return dim not in self.rest.independent
-        return bool((self.same_row.matrix(torch.ones_like(self.loading), dim) > 0.5).all())
+        is_shared = self.same_row.matrix(torch.ones_like(self.loading), dim) > 0.5
+        is_gaussian = (self.bend == 0).all(dim)[..., None, None]
+        return bool((is_shared | is_gaussian).all())
 
     def draws(self, count: int) -> Tensor:
         """(count, *shape) random deviations."""

@@ -13,6 +13,7 @@ from avp_fx.core.rows import Rows
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
+from avp_fx.estimators.third_cumulant import measure_columns
 
 
 class Joint(NamedTuple):
@@ -24,6 +25,9 @@ class Joint(NamedTuple):
     """(cases, *rows, K, K)."""
     mixture: "tuple[Tensor, Joint] | None" = None
     """The weights and the cases that it was mixed from."""
+
+    def part(self, entries: slice) -> "Joint":
+        return Joint(self.mean[..., entries], self.covariance[..., entries, entries])
 
     def mixed(self, weights: Tensor) -> "Joint":
         """One case, by the law of total covariance."""
@@ -53,6 +57,8 @@ class Run:
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
     skewness: dict[int, Tensor] = field(default_factory=dict)
     """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
+    cases: Joint = field(init=False)
+    """As the sweeps left it, before any conditioning made one `joint` of it."""
     joint: Joint = field(init=False)
 
     def estimates(self) -> dict[int, Estimate]:
@@ -66,7 +72,9 @@ class Run:
 
     def _read(self, n: int) -> Estimate:
         offered = (estimator.read(self, n) for estimator in self.design.estimators)
-        return next(filter(None, offered), None) or self.from_columns(n)
+        if (estimate := next(filter(None, offered), None)) is None:
+            measure_columns(self, n, estimate := self.from_columns(n))
+        return estimate
 
     def advance(self, numbers: Iterable[int]) -> None:
         for n in numbers:

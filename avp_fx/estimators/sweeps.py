@@ -17,14 +17,13 @@ from torch import Tensor
 from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
-from avp_fx.core.skew import row_covariance
-from avp_fx.estimators import third_cumulant
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import ENTRY_WORK, MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
 from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Joint, Run
+from avp_fx.estimators.third_cumulant import measure_swept
 
 
 class Sweeps(Estimator):
@@ -60,9 +59,6 @@ class Sweeps(Estimator):
             # A mask on correlated entries has variables for each column that reaches it.
             layers = 1 + node.masks_correlated * design.width / 4
             work += node.passes(4, layers * sweeps / 2) + sweeps * count * node.size * per_product
-        for n in {*design.targets, *design.tail}.intersection(design.graph.outputs):
-            if third_cumulant.needs_a_pass(design, n):
-                work += third_cumulant.work_of_a_pass(design, n)
         return work + sum(nodes[n].pushes(count) + nodes[n].passes(8, count) for n in design.tail)
 
     def reason(self, design: Design) -> str:
@@ -87,7 +83,8 @@ class Sweeps(Estimator):
             elif cotangent is not None:
                 total = plus(total, source.gram(cotangent))
         means = run.target_means(run.beliefs)
-        run.joint = Joint(means, means.new_zeros(*means.shape, means.shape[-1]) if total is None else total)
+        covariance = means.new_zeros(*means.shape, means.shape[-1]) if total is None else total
+        run.cases = run.joint = Joint(means, covariance)
 
     def read(self, run: Run, n: int) -> Estimate | None:
         design, path = run.design, [n]
@@ -100,19 +97,17 @@ class Sweeps(Estimator):
         own = slice(start, start + math.prod(rows.block))
         mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
         if n == target:
-            third_cumulant.measure(run, None, n, mean[None], covariance, own)
-            return mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
+            estimate = mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
+            measure_swept(run, None, n, own, estimate)
+            return estimate
         factor = rows.scatter(cholesky(covariance))[:, None]
         sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
         onward = replace(design, estimators=(ExactColumns(factor.shape[0], sources=sources), Diagonal()))
         tail = Run(onward, run.linearized, run.rows)
         tail.beliefs[target] = Belief(mean[None]).with_part(ExactColumns.name, Factor(factor))
         tail.advance(path[1:])
-        mean, var, correlation = tail.from_columns(n)
-        if correlation is not None and third_cumulant.needs_a_pass(design, n):
-            covariance = row_covariance(var, correlation, run.rows(n))
-            third_cumulant.measure(run, tail, n, mean[None], covariance, own)
-        return mean, var, correlation
+        measure_swept(run, tail, n, own, result := tail.from_columns(n))
+        return result
 
 
 def _count(design: Design) -> int:

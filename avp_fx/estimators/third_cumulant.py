@@ -1,4 +1,4 @@
-"""The skewness of a swept output along one direction, from one pass back over the graph and one forward.
+"""The skewness of a small output along one direction, from one pass back over the graph and one forward.
 
 Let m be a weighted sum of a row's outputs. To leading order in the standardised noise ε, with g = ∂m/∂ε and
 H the Hessian, its third cumulant is
@@ -6,24 +6,26 @@ H the Hessian, its third cumulant is
     κ₃ = Σⱼ γⱼ gⱼ³ + 3 gᵀ H g.
 
 The first term is the masks' own skew: a rare drop pulls a margin toward zero. For the second, the deviation
-ε = g is pushed forward, which gives each node x its tangent δ = Cov(x, m). With c = ∂m/∂x from the pass back, a
-nonlinearity f adds c · f″[δ, δ] to gᵀ H g, and a mask that multiplies x by 1 + a ε adds 2 a g c δ.
+ε = g is pushed forward, which gives each node x its tangent δ = Cov(x, m). With c = ∂m/∂x from the pass back,
+a nonlinearity f adds c · f″[δ, δ] to gᵀ H g, and a mask that multiplies x by 1 + a ε adds 2 a g c δ.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
+from avp_fx.core.correlation import Estimate
 from avp_fx.core.numerics import TINY, plus
 from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.rows import Rows
-from avp_fx.core.skew import margin_weights, variance_along
+from avp_fx.core.skew import margin_weights, row_covariance, variance_along
 from avp_fx.estimators.heuristics import MOST_SWEEPS
 from avp_fx.estimators.interface import Design
-from avp_fx.estimators.run import Joint, Run
+
+if TYPE_CHECKING:
+    from avp_fx.estimators.run import Run
 
 # f″ is the change of a rule's slope over this many deviations of m.
 _STEP = 0.25
@@ -31,65 +33,119 @@ _STEP = 0.25
 _MOST_OUTPUTS_WITH_ONE_MARGIN = 2
 
 
-def _can_lean(design: Design, n: int) -> bool:
-    """Whether swept output `n` is given a skew. Gaussian noise through linear steps has none."""
-    nodes = [design.graph.nodes[x] for x in design.graph.upstream([n])]
-    bends = any(node.kind == "nonlinear" or node.drop_rate for node in nodes)
-    return design.matches_moments and bends and 0 < design.graph.nodes[n].entries <= MOST_SWEEPS
-
-
-def needs_a_pass(design: Design, n: int) -> bool:
-    """Not where the cases of a conditioning show the skew."""
-    has_one_margin = design.graph.nodes[n].entries <= _MOST_OUTPUTS_WITH_ONE_MARGIN and n in design.targets
-    return _can_lean(design, n) and not design.fixed and not (design.conditioned and has_one_margin)
-
-
-def work_of_a_pass(design: Design, n: int) -> float:
-    nodes = design.graph.nodes
-    steps = [nodes[x] for x in design.graph.upstream([n])]
-    return nodes[n].passes(25, 1) + sum(x.pushes(2) + x.passes(8 * (x.kind != "linear"), 1) for x in steps)
-
-
-def measure(run: Run, tail: Run | None, n: int, mean: Tensor, covariance: Tensor, own: slice) -> None:
-    """Sets `run.skewness[n]`. `covariance` is (*rows, K, K), and `own` picks the target's part of the joint."""
-    rows = run.rows(n)
+def _can_lean(run: "Run", n: int) -> bool:
+    """Whether output `n` is given a skew. Gaussian noise through linear steps has none."""
+    design, graph = run.design, run.design.graph
+    bends = any(graph.nodes[x].kind == "nonlinear" or graph.nodes[x].drop_rate for x in graph.upstream([n]))
     # A result knows its rows only as whole axes.
-    has_whole_rows = all(len(parts) == 1 for parts in rows.parts)
-    if not (has_whole_rows and _can_lean(run.design, n)):
+    has_whole_rows = all(len(parts) == 1 for parts in run.rows(n).parts)
+    return design.matches_moments and bends and has_whole_rows and 0 < graph.nodes[n].entries <= MOST_SWEEPS
+
+
+def _needs_a_pass(design: Design, n: int) -> bool:
+    """Not where the cases of a conditioning show the skew, or most of it."""
+    entries = design.graph.nodes[n].entries
+    # Mask cases multiply the cost of a pass, and a lone output is most often a regression's.
+    return entries > (1 if design.fixed else _MOST_OUTPUTS_WITH_ONE_MARGIN if design.conditioned else 0)
+
+
+def measure_columns(run: "Run", n: int, estimate: Estimate) -> None:
+    """Sets `run.skewness[n]` for an output that is read off columns."""
+    rows, (mean, var, correlation) = run.rows(n), estimate
+    if correlation is None or not _can_lean(run, n):
         return
-    weights = margin_weights(rows.gather(mean), covariance)
-    if needs_a_pass(run.design, n):
-        run.skewness[n] = rows.scatter(_by_a_pass(run, tail, n, rows.scatter(weights))[..., None])[0]
-    elif run.joint.mixture is not None:
-        run.skewness[n] = rows.scatter(_of_cases(*run.joint.mixture, run.joint.mean, weights, own))
+    covariance = row_covariance(var, correlation, rows)
+    third = _by_a_pass(run, n, margin_weights(rows.gather(mean[None]), covariance), covariance)
+    if third is not None:
+        run.skewness[n] = rows.scatter(third[0, ..., None])
 
 
-def _of_cases(chances: Tensor, cases: Joint, mean: Tensor, weights: Tensor, own: slice) -> Tensor:
-    """By the law of total cumulance, with each case taken as Gaussian."""
-    apart = ((cases.mean - mean)[..., own] * weights).sum(-1, keepdim=True)
-    within = variance_along(weights, cases.covariance[..., own, own])
-    return (chances * apart * (apart.square() + 3 * within)).sum(0)
+def measure_swept(run: "Run", tail: "Run | None", n: int, own: slice, estimate: Estimate) -> None:
+    """The same for a swept one. `own` is its target's part of the joint."""
+    design, rows, (mean, var, correlation) = run.design, run.rows(n), estimate
+    if correlation is None or not _can_lean(run, n):
+        return
+    joint, by_pass = run.joint.part(own), _needs_a_pass(design, n)
+    covariance = joint.covariance[0] if tail is None else row_covariance(var, correlation, rows)
+    weights, target = margin_weights(rows.gather(mean[None]), covariance), n
+    if tail is not None:
+        target, cotangents = min(tail.beliefs), _cotangents(tail, list(tail.linear), rows.scatter(weights))
+        weights = run.rows(target).gather(cotangents[target])
+
+    third = None if by_pass and not design.fixed else _between_cases(run, own, weights)
+    if by_pass:
+        within = run.cases.part(own) if design.fixed else joint
+        third = plus(third, _averaged(run, _by_a_pass(run, target, weights, within.covariance)))
+    if tail is not None:
+        tangents = {target: run.rows(target).scatter((joint.covariance * weights[..., None, :]).sum(-1))}
+        third = plus(third, _pushed(tail, list(tail.linear), tangents, cotangents))
+    if third is not None:
+        run.skewness[n] = rows.scatter(third[0, ..., None])
 
 
-def _by_a_pass(run: Run, tail: Run | None, n: int, weights: Tensor) -> Tensor:
-    """(1, *rows)."""
-    nodes = run.design.graph.nodes
-    owners = {x: tail if tail and x in tail.linear else run for x in sorted(run.design.graph.upstream([n]))}
-    cotangents: dict[int, Any] = {n: weights}
-    for x, owner in reversed(owners.items()):
-        cotangent = coarse(cotangents[x]) if nodes[x].is_product else cotangents[x]
-        for operand, part in zip(nodes[x].operands, owner.pulled(x, cotangent), strict=True):
-            cotangents[operand] = plus(cotangents.get(operand), fine(part))
-    tangents: dict[int, Tensor] = {}
-    third: Any = None
-    for x, owner in owners.items():
-        tangents[x], term = _advanced(owner, x, tangents, cotangents[x])
-        third = plus(third, term)
-    # The variance that this pass sees, which leaves out the quadrature and the products of shared masks.
-    return 3 * third * _row_sums(weights * tangents[n], run.rows(n)).clamp_min(1e-6) ** -1.5
+def _between_cases(run: "Run", own: slice, weights: Tensor) -> Tensor | None:
+    """(1, *rows): what a conditioning's cases add, by the law of total cumulance."""
+    rates, mixture = run.conditioning.weights, run.joint.mixture
+    cases = (run.cases if mixture is None else mixture[1]).part(own)
+    var = variance_along(weights, cases.covariance)[..., 0]
+    if mixture is not None:
+        apart = ((cases.mean - run.joint.part(own).mean) * weights).sum(-1)
+        return (mixture[0][..., 0] * apart * (apart.square() + 3 * var)).sum(0, keepdim=True)
+    if rates is None:
+        return None
+    # The effects of single drops add, and each is a Bernoulli variable.
+    effects = ((cases.mean[1:] - cases.mean[:1]) * weights).sum(-1)
+    rates = rates.reshape(-1, *[1] * (effects.ndim - 1))
+    factor = (1 - 2 * rates) * effects.square() + 3 * (var[1:] - var[:1])
+    return (rates * (1 - rates) * effects * factor).sum(0, keepdim=True)
 
 
-def _advanced(run: Run, n: int, tangents: Mapping[int, Tensor], cotangent: Tensor) -> tuple[Tensor, Any]:
+def _averaged(run: "Run", thirds: Tensor | None) -> Tensor | None:
+    """Over the mask cases. Where drops are rare, the case without any stands for all."""
+    if thirds is None or not run.design.fixed:
+        return thirds
+    mixture = run.joint.mixture
+    return thirds[:1] if mixture is None else (mixture[0][..., 0] * thirds).sum(0, keepdim=True)
+
+
+def _by_a_pass(run: "Run", target: int, weights: Tensor, covariance: Tensor) -> Tensor | None:
+    """(cases, *rows): the third cumulant within each case, in which the target has this `covariance`."""
+    design, rows = run.design, run.rows(target)
+    if target in design.demand.certain:
+        return None
+    numbers = sorted(design.graph.upstream([target]) - design.demand.certain)
+    seed = rows.scatter(weights).expand_as(run.beliefs[target].mean)
+    tangents = {n: run.beliefs[n].zeros() for n in design.demand.certain}
+    if (third := _pushed(run, numbers, tangents, _cotangents(run, numbers, seed))) is None:
+        return None
+    # The pass sees neither the quadrature nor the products of shared masks, so it gives only the shape.
+    seen = _row_sums(seed * tangents[target], rows).clamp_min(1e-6)
+    return third * (variance_along(weights, covariance)[..., 0].clamp_min(1e-6) / seen) ** 1.5
+
+
+def _cotangents(run: "Run", numbers: Sequence[int], seed: Tensor) -> dict[int, Tensor]:
+    """Of these nodes and their operands, given that of the last."""
+    found: dict[int, Any] = {numbers[-1]: seed}
+    for n in reversed(numbers):
+        node = run.design.graph.nodes[n]
+        parts = run.pulled(n, coarse(found[n]) if node.is_product else found[n])
+        for x, part in zip(node.operands, parts, strict=True):
+            found[x] = plus(found.get(x), fine(part))
+    return found
+
+
+def _pushed(
+    run: "Run", numbers: Sequence[int], tangents: dict[int, Tensor], cotangents: Mapping[int, Tensor]
+) -> Tensor | None:
+    """Adds these nodes to `tangents`, and returns their part of κ₃."""
+    total = None
+    for n in numbers:
+        tangents[n], term = _advanced(run, n, tangents, cotangents[n])
+        total = plus(total, term)
+    return None if total is None else 3 * total
+
+
+def _advanced(run: "Run", n: int, tangents: Mapping[int, Tensor], cotangent: Tensor) -> tuple[Tensor, Any]:
     """Node `n`'s tangent, and its term of κ₃ / 3."""
     node, linear, rows = run.design.graph.nodes[n], run.linear[n], run.rows(n)
     given, term = [tangents[x] for x in node.operands], None
@@ -129,7 +185,7 @@ def _shared_sums(terms: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _row_sums(terms: Tensor, rows: Rows) -> Tensor:
-    """From (1, *shape) to (1, *rows)."""
+    """From (cases, *shape) to (cases, *rows)."""
     block = [1 + axis for axis in range(len(rows.parts)) if axis not in rows.positions]
     if block and rows.positions == (0,) and all(len(parts) == 1 for parts in rows.parts):
         return terms.sum(block)  # the usual layout, in a fifth of the operators

@@ -71,8 +71,9 @@ class BinaryLogits:
         return information(self.probs(), self._mean(of_logit), None)
 
     def _mean(self, function: Map) -> Tensor:
-        logits = self.logits
-        return gaussian.expectation(logits.marginal(function), logits.mean, logits.total_var, _BINARY_POINTS)
+        each = self.logits.marginal()
+        means = gaussian.expectation(lambda x: function(each.logit(x)), each.mean, each.var, _BINARY_POINTS)
+        return each.mixed(means)
 
 
 Classes: TypeAlias = Cubature | Averaged | BinaryLogits

@@ -1,8 +1,10 @@
 """Outputs that are a softmax or a sigmoid of logits, whose moments come from the logits' distribution."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from statistics import NormalDist
 from typing import Any, Literal
 
 import torch
@@ -14,8 +16,8 @@ from avp_fx.core.correlation import Correlation, Estimate, from_gram
 from avp_fx.core.numerics import TINY, root
 from avp_fx.core.private import hint
 from avp_fx.core.rows import Rows
-from avp_fx.core.skew import bend_for
-from avp_fx.results.logits import Logits, central_interval
+from avp_fx.core.skew import bend_for, bent
+from avp_fx.results.logits import Logits
 
 LinkKind = Literal["softmax", "log_softmax", "sigmoid", "log_sigmoid"]
 _LEAST_FAST_LAST_AXIS = 16
@@ -36,13 +38,19 @@ FUNCTIONS: dict[LinkKind, Callable[[Tensor, Any], Tensor]] = {
 }
 _SKETCH_COLUMNS = 16
 _MOST_CLASSES_FOR_GRAM = 128
+_POINTS_FOR_QUANTILES = 2048
 _NEAR_CERTAINTY = math.log(0.95)
 
 
 def through_sigmoid(kind: LinkKind, _: Any, logits: Logits) -> Estimate:
-    function = logits.marginal(lambda x: FUNCTIONS[kind](x, None))
-    value, slope, fresh = gaussian.integrated(function, logits.mean, logits.var, 32, False)
-    return value, slope.square() * logits.var + fresh, logits.correlation.times(slope)
+    each = logits.marginal()
+    parts = gaussian.integrated(
+        lambda x: FUNCTIONS[kind](each.logit(x), None), each.mean, each.var, 32, False
+    )
+    values, slopes, fresh = parts
+    mean = values[0] + each.mixed((values - values[0]).nan_to_num(0))
+    var = each.mixed(slopes.square() * each.var + fresh + (values - mean).nan_to_num(0).square())
+    return mean, var, logits.correlation.times(each.mixed(slopes))
 
 
 def through_softmax(kind: LinkKind, dim: Any, logits: Logits) -> Estimate:
@@ -92,21 +100,37 @@ def _integrated(kind: LinkKind, dim: int, logits: Logits, dense: bool, tails: bo
 
 def interval(kind: LinkKind, dim: int | None, logits: Logits, level: float) -> tuple[Tensor, Tensor]:
     """That of each probability's log-odds, which are nearly linear in the logits, through a sigmoid."""
-    low, high = logits.interval(level) if dim is None else _odds_interval(logits, dim, level)
-    function = FUNCTIONS["log_sigmoid" if kind.startswith("log") else "sigmoid"]
-    return function(low, None), function(high, None)
+    quantiles = NormalDist().inv_cdf(0.5 + level / 2) * logits.var.new_tensor([-1, 1])
+    quantiles = quantiles.reshape(2, *[1] * logits.var.ndim)
+    if dim is None:
+        offsets = quantiles if logits.skew is None else bent(quantiles, logits.skew.own_bend)
+        edges = logits.mean + root(logits.var) * offsets
+    else:
+        edges = _quantiles_of_odds(replace(logits, points_in_a_row=_POINTS_FOR_QUANTILES), dim, quantiles)
+    low, high = FUNCTIONS["log_sigmoid" if kind.startswith("log") else "sigmoid"](edges, None)
+    return low, high
 
 
-def _odds_interval(logits: Logits, dim: int, level: float) -> tuple[Tensor, Tensor]:
+def _quantiles_of_odds(logits: Logits, dim: int, normal: Tensor) -> Tensor:
+    """At these quantiles of a standard normal. Three moments give them, and a count corrects them."""
     centre, count = _log_odds(logits.mean, dim), logits.count(dim)
-    first = second = third = centre.new_zeros(())
-    for values, _ in logits.points(dim):
-        change = (_log_odds(values, dim + 1) - centre).masked_fill(centre.isinf(), 0)
-        first, second = first + change.sum(0) / count, second + change.square().sum(0) / count
-        third = third + change.pow(3).sum(0) / count
+
+    def changes() -> Iterator[Tensor]:
+        for values, _ in logits.points(dim):
+            yield (_log_odds(values, dim + 1) - centre).masked_fill(centre.isinf(), 0)
+
+    sums: Any = sum(torch.stack([change.pow(k).sum(0) for k in (1, 2, 3)]) for change in changes())
+    first, second, third = sums / count
     var = (second - first.square()).clamp_min(0)
-    skewness = (third - first * (3 * var + first.square())) / (var**1.5 + TINY)
-    return central_interval(centre + first, var, bend_for(skewness), level)
+    bend = bend_for((third - first * (3 * var + first.square())) / (var**1.5 + TINY))
+    wanted, tail = normal, gaussian.upper_tail(normal.abs())
+    for _ in range(2 if count >= _POINTS_FOR_QUANTILES else 0):
+        edges = first + root(var) * bent(normal, bend)
+        beyond = sum(((change[:, None] - edges) * wanted > 0).sum(0) for change in changes())
+        # As if two more points lay beyond: where the level leaves too few to count, the moments stand.
+        share = (beyond + 2) / (count + 2 / tail)
+        normal = normal + (wanted + torch.special.ndtri(share) * wanted.sign())
+    return centre + first + root(var) * bent(normal, bend)
 
 
 def _log_odds(logits: Tensor, dim: int) -> Tensor:

@@ -10,7 +10,6 @@ gap to rival j, ℓⱼ the length of that move and αⱼ its share of the points
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +24,16 @@ from avp_fx.core.rows import Rows
 from avp_fx.core.skew import Skew, bent, stretch
 
 # A boundary this many deviations away is met by points that stay where they are.
-_NEAR = 1.5
-# With this, the points reach events of about one in a million. A bounded sum of masks has no rarer ones.
-_LONGEST_MOVE = 3.0
+_NEAR = 1.0
+# With this, the points reach events of about one in a million.
+_LONGEST_MOVE = 4.0
 _MOST_RIVALS = 4
 _MOST_ENTRIES_HELD = 2**24
+# Five points of a standard normal, and their weights.
+_GAUSS_HERMITE = (
+    (-2.856970013872806, -1.355626179974266, 0.0, 1.355626179974266, 2.856970013872806),
+    (0.011257411327721, 0.222075922005613, 8 / 15, 0.222075922005613, 0.011257411327721),
+)
 
 
 class Points(NamedTuple):
@@ -41,6 +45,18 @@ class Points(NamedTuple):
     @classmethod
     def equal(cls, values: Tensor) -> "Points":
         return cls(values, values.new_ones(values.shape[0], *[1] * (values.ndim - 1)))
+
+
+class Marginal(NamedTuple):
+    """Each entry on its own: a mixture, along the first axis, of functions of a Gaussian."""
+
+    mean: Tensor
+    var: Tensor
+    logit: Map
+    chances: Tensor
+
+    def mixed(self, values: Tensor) -> Tensor:
+        return (values * self.chances).sum(0)
 
 
 class _Gaussian(NamedTuple):
@@ -60,29 +76,28 @@ class Logits:
     skew: Skew | None = None
     noise: Tensor | None = None
     """The variance of independent Gaussian noise on top."""
+    points_in_a_row: int = 256
+    """For a table of logits. A map, or very many classes, get fewer."""
 
     @property
     def total_var(self) -> Tensor:
         return self.var if self.noise is None else self.var + self.noise
 
-    def marginal(self, function: Map) -> Map:
-        """`function` of each entry on its own, as a function of a Gaussian with the entry's moments."""
+    def marginal(self) -> Marginal:
         if self.skew is None:
-            return function
-        std, bend = root(self.total_var), self.skew.own_bend
-        if self.noise is not None:
-            bend = bend * (root(self.var) / std) ** 3
-        finite = self.mean.nan_to_num(0, 0, 0)
+            return Marginal(self.mean[None], self.total_var[None], lambda x: x, self.var.new_ones(()))
+        # Turn (t, R) so that z lies along the entry's own Gaussian. Little then depends on y, across it.
+        y, chances = self.var.new_tensor(_GAUSS_HERMITE).reshape(2, -1, *[1] * self.var.ndim)
+        std, bend, finite = root(self.total_var), self.skew.bend, self.mean.nan_to_num(0, 0, 0)
+        loading = self.skew.loading * root(self.var) / std
 
         def leaning(x: Tensor) -> Tensor:
             z = ((x - finite) / std).nan_to_num(0, 0, 0)
-            return function(x + std * (bent(z, bend) - z))
+            t = loading * z + root(1 - loading.square()) * y
+            return x + std * (loading * bent(t, bend) + (z - loading * t) * stretch(t, bend) - z)
 
-        return leaning
-
-    def interval(self, level: float) -> tuple[Tensor, Tensor]:
-        bend = torch.zeros_like(self.var) if self.skew is None else self.skew.own_bend
-        return central_interval(self.mean, self.var, bend, level)
+        mean, var = (x.expand(len(_GAUSS_HERMITE[0]), *x.shape) for x in (self.mean, self.total_var))
+        return Marginal(mean, var, leaning, chances)
 
     def count(self, dim: int) -> int:
         """It must not depend on the batch size, or a row's result would."""
@@ -90,7 +105,9 @@ class Logits:
             return len(self.correlation.columns)
         if self.mean.shape[dim] > 256:
             return 64
-        return 256 if self.mean.ndim <= 2 else 32 if self.correlation.is_thin else 64
+        if self.mean.ndim <= 2:
+            return self.points_in_a_row
+        return 32 if self.correlation.is_thin and self.skew is None else 64
 
     def points(self, dim: int, tails: bool = False) -> Iterator[Points]:
         """For the entries along `dim`, in batches. With `tails`, the later half seeks out rare events."""
@@ -117,8 +134,12 @@ class Logits:
         # Only a factor leaves the variance that it does not explain to each entry on its own.
         correlation = self.correlation if self.noise is None else self.correlation.as_factor(self.var)
         batches = partial(correlation.deviations, self.total_var, dim, self.count(dim))
-        leaning = self.marginal(lambda x: x)
-        return _Gaussian(batches, 0, lambda values: leaning(self.mean + values))
+        if self.skew is None:
+            return _Gaussian(batches, 0, self.mean.add)
+        # Entries of different rows each lean on their own.
+        std = root(self.total_var)
+        bend = self.skew.own_bend * (root(self.var) / std) ** 3
+        return _Gaussian(batches, 0, lambda values: self.mean + std * bent(values / std, bend))
 
     def _with_t(self, skew: Skew, dim: int) -> _Gaussian:
         """The variables are the skew's t, the entries' own Gaussian, and any noise."""
@@ -143,14 +164,14 @@ class Logits:
         return _Gaussian(partial(correlation.deviations, var, dim, self.count(dim)), 1, logits)
 
     def _toward_rivals(self, gaussian: _Gaussian, dim: int, count: int) -> Iterator[Points]:
-        batches, size = gaussian.batches, self.mean.shape[dim]
+        held, size = None, self.mean.shape[dim]
         if torch.compiler.is_compiling() or hint(self.mean.numel()) * count <= _MOST_ENTRIES_HELD:
-            batches = list(batches()).copy
+            held = list(gaussian.batches())
         rivals = min(_MOST_RIVALS, count // 32)
         while rivals > size - 1:
             rivals //= 2
         top = self.mean.argmax(dim, keepdim=True)
-        reach = (self.mean + _LONGEST_MOVE * root(self.var)).scatter(dim, top, -torch.inf)
+        reach = (self.mean + 3 * root(self.var)).scatter(dim, top, -torch.inf)
         classes = torch.cat([top, reach.topk(rivals, dim).indices], dim)
 
         def gaps(values: Tensor, first: int) -> Tensor:
@@ -161,7 +182,7 @@ class Logits:
 
         # Each variable's covariance with each gap, which the points themselves give for any correlation.
         shared: Any = None
-        for values in batches():
+        for values in held or gaussian.batches():
             shared = plus(
                 shared, torch.stack([(x * values).sum(0) for x in gaps(values, gaussian.first_class)])
             )
@@ -170,18 +191,15 @@ class Logits:
         std = root(torch.stack([own[j, j] for j in range(rivals)]).clamp_min(0))
         distance = -gaps(self.mean[None], 0)[:, 0].nan_to_num(0, 0, 0) / std
         # Short of the boundary, a probability is exp(gap), whose square has most of its mean at 2 std.
-        length = (torch.minimum(distance, 2 * std) - _NEAR).clamp(0, _LONGEST_MOVE)
+        far = torch.minimum(distance, 2 * std).clamp_max(_LONGEST_MOVE)
+        length = torch.minimum(far, 2 * (far - _NEAR)).clamp_min(0)
         rate, offset = (length / (std + TINY))[:, None], (length.square() / 2)[:, None]
         moves = torch.cat([torch.zeros_like(shared[:1]), shared * rate[:, 0]])
+        # The first half of the points stays, and the rivals share the second.
+        groups = (torch.arange(count, device=top.device) * 2 * rivals // count - rivals + 1).clamp_min(0)
         done = 0
-        for values in batches():
-            places = range(done, done := done + values.shape[0])
-            which = [max(0, 1 + (place - count // 2) * 2 * rivals // count) for place in places]
-            moved = values + moves[which]
+        for values in held or gaussian.batches():
+            moved = values + moves.index_select(0, groups[done : done + values.shape[0]])
+            done += values.shape[0]
             ratios = (rate * gaps(moved, gaussian.first_class) - offset).exp()
             yield Points(moved, 2 / (1 + ratios.mean(0)))
-
-
-def central_interval(mean: Tensor, var: Tensor, bend: Tensor, level: float) -> tuple[Tensor, Tensor]:
-    reach, std = NormalDist().inv_cdf(0.5 + level / 2), root(var)
-    return mean + std * bent(-reach, bend), mean + std * bent(reach, bend)

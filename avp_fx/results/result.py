@@ -56,7 +56,7 @@ class Moments(Leaf):
     _scores: Tensor | None
     """Sorted conformal scores, in deviations."""
     _skew: Skew | Tensor | None
-    """A call gives only the skewness of each row's margin. `_full_skew` works out the rest, if it is needed."""
+    """A call gives only the skewness of each row's margin. `_full_skew` works out the rest on request."""
     _tally: Tally | None
     """Present where the correlation holds only some of the samples that were drawn."""
 
@@ -384,7 +384,8 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
     variances = [part._epistemic for part in parts]
     correlation = None if independent else joined([part._structure for part in parts], variances)
     mean, var = torch.cat([part.mean for part in parts]), torch.cat(variances)
-    aleatoric = None if first._aleatoric is None else torch.cat([part.aleatoric_var for part in parts])
+    noisy = any(part._aleatoric is not None for part in parts)
+    aleatoric = torch.cat([part.aleatoric_var for part in parts]) if noisy else None
     skew = tally = None
     # Each capture has its own plan, and each batch its own size, so the parts may differ in what they keep.
     if any(part._skew is not None for part in parts):

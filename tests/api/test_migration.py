@@ -40,6 +40,7 @@ def test_samplers_reports_functions_and_errors_open(stored):
     assert (sampler(stored["x"]).var > 0).all()
     assert not any(torch.equal(view(stored["x"]), view(stored["x"])) for view in views)
     assert stored["report"].samples == 64 and "worth" in str(stored["report"])
+    assert stored["report"].info_worth is None or "info_worth" in str(stored["report"])
     assert stored["plan"].sites[0].rate == 0.5 and "exact" in str(stored["plan"])
     assert len(stored["functions"]) >= 10 and all(
         f is getattr(avp_fx, f.__name__) for f in stored["functions"]

@@ -1,10 +1,13 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
+from avp_fx.results.result import concatenated
 from tests.oracles import Function, assert_agrees, mlp, tiled
 
 
@@ -90,3 +93,59 @@ def test_threads_leave_pytorch_as_it_was():
 def test_progress_is_a_bar_that_redraws_its_line(progress, capsys):
     avp_fx.monte_carlo(mlp(3, 4, 2), 8, progress=progress)(torch.ones(2, 3))
     assert ("\rSampling:   0%|" in capsys.readouterr().err) == progress
+
+
+class Replay(nn.Module):
+    """Its samples are two known tensors, each with a chance of one half."""
+
+    def __init__(self, ending):
+        super().__init__()
+        self.ending = ending
+
+    def forward(self, first, second):
+        kept = F.dropout(torch.ones_like(first[:1, :1, :1, :1]), 0.5, self.training) / 2
+        return self.ending(first * kept + second * (1 - kept))
+
+
+def information(probs, dim):
+    return torch.special.entr(probs.mean(0)).sum(dim) - torch.special.entr(probs).mean(0).sum(dim)
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])
+@torch.no_grad()
+def test_all_samples_count_where_they_cannot_be_kept(ending, monkeypatch):
+    # Stratified, exactly half of all samples are of each kind. Half of the first 17 cannot be.
+    both = 2 * torch.randn(2, 3, 4, 5, 40)
+    monkeypatch.setattr("avp_fx.runtime.sampler._MOST_KEPT_ENTRIES", 17 * both[0].numel())
+    sampler, inputs = avp_fx.monte_carlo(Replay(ending), 48), both.clone()
+    result = sampler(*inputs)
+    inputs.zero_()
+    joined = concatenated([sampler(*both[:, :2]), sampler(*both[:, 2:])])
+    apart = (ending(both[0]) - ending(both[1])).movedim(1, -1) / 2
+    probs = both.softmax(2)
+    for same in (result, pickle.loads(pickle.dumps(result)), result.to("cpu"), joined):
+        torch.testing.assert_close(same.probs(1), probs.mean(0))
+        torch.testing.assert_close(same.entropy(1), torch.special.entr(probs.mean(0)).sum(1))
+        torch.testing.assert_close(same.mutual_information(1), information(probs, 1))
+        torch.testing.assert_close(
+            same.covariance(1), apart[..., None] * apart[..., None, :], atol=1e-4, rtol=1e-4
+        )
+    torch.testing.assert_close(result[1, :, 2:].mutual_information(0), information(probs, 1)[1, 2:])
+    with pytest.raises(avp_fx.AvpError, match="select"):
+        result.covariance(-1)
+    chance = probs[:, :, 0] if result.is_probability else both[:, :, 0].sigmoid()
+    binary = information(torch.stack([chance, 1 - chance], -1), -1)
+    torch.testing.assert_close(result[:, 0].mutual_information(None), binary)
+    if not result.is_probability:
+        for dim in (0, 2, 3):
+            torch.testing.assert_close(
+                result.mutual_information(dim), information(both.softmax(dim + 1), dim)
+            )
+        for changed in (result[:, :2], result.with_aleatoric(1.0), result.scaled(2, 2)):
+            with pytest.raises(avp_fx.AvpError, match="select"):
+                changed.probs(1)
+
+
+def test_binary_logits_are_read_from_the_samples_themselves():
+    result = avp_fx.monte_carlo(nn.Dropout(0.5), 8)(torch.full((3,), 4.0))
+    torch.testing.assert_close(result.probs(None), torch.tensor([0.0, 8.0]).sigmoid().mean().expand(3))

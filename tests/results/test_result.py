@@ -142,3 +142,21 @@ def test_a_regions_area_agrees_with_sampling():
 def test_it_prints():
     result = avp_fx.Moments(torch.ones(20), 4.0)
     assert "std=tensor([2." in repr(result) and "<td" in result._repr_html_()
+
+
+def test_aleatoric_variance_keeps_earlier_noise_and_a_calibration():
+    net, x, y = avp_fx.transform(mlp(3, 8, 2)), torch.randn(64, 3), torch.randn(64, 2)
+    torch.testing.assert_close(net(x).with_aleatoric(0.5).with_aleatoric(0.25).var, net(x).var + 0.75)
+    avp_fx.calibrate(net, [(x, y)], progress=False)
+    torch.testing.assert_close(net(x).with_aleatoric(0.5).var, net(x).var + 0.5)
+    avp_fx.calibrate(net, [(x, y)], conformal=True, progress=False)
+    with pytest.raises(avp_fx.OptionError, match="conformal"):
+        net(x)[:, 0].with_aleatoric(0.5)
+
+
+@FORMS
+def test_aleatoric_noise_on_logits_reaches_their_probabilities(outputs, deep):
+    layers, x, _, samples = linear_gaussian(outputs, deep)
+    probs = (samples + 1.5 * torch.randn_like(samples)).softmax(-1)
+    found = avp_fx.transform(layers)(x).with_aleatoric(2.25).mutual_information()
+    torch.testing.assert_close(found, entropy(probs.mean(0)) - entropy(probs).mean(0), atol=0, rtol=0.08)
