@@ -33,13 +33,28 @@ _STEP = 0.25
 _MOST_OUTPUTS_WITH_ONE_MARGIN = 2
 
 
+def _has_skew(design: Design, n: int) -> bool:
+    """Whether output `n` is given one. Gaussian noise through linear steps has none."""
+    graph = design.graph
+    if not (design.matches_moments and 0 < graph.nodes[n].entries <= MOST_SWEEPS):
+        return False
+    return any(graph.nodes[x].kind == "nonlinear" or graph.nodes[x].drop_rate for x in graph.upstream([n]))
+
+
 def _can_lean(run: "Run", n: int) -> bool:
-    """Whether output `n` is given a skew. Gaussian noise through linear steps has none."""
-    design, graph = run.design, run.design.graph
-    bends = any(graph.nodes[x].kind == "nonlinear" or graph.nodes[x].drop_rate for x in graph.upstream([n]))
     # A result knows its rows only as whole axes.
-    has_whole_rows = all(len(parts) == 1 for parts in run.rows(n).parts)
-    return design.matches_moments and bends and has_whole_rows and 0 < graph.nodes[n].entries <= MOST_SWEEPS
+    return _has_skew(run.design, n) and all(len(parts) == 1 for parts in run.rows(n).parts)
+
+
+def skew_work(design: Design) -> float:
+    """As in `Estimator.work`."""
+    nodes, work = design.graph.nodes, 0.0
+    for n in design.demand.column_outputs.union(design.targets).intersection(design.graph.outputs):
+        if _has_skew(design, n) and _needs_a_pass(design, n):
+            work += nodes[n].passes(25, 1)
+            for node in map(nodes.__getitem__, design.graph.upstream([n]) - design.demand.certain):
+                work += node.pushes(2 * design.cases) + node.passes(8 * (node.kind != "linear"), design.cases)
+    return work
 
 
 def _needs_a_pass(design: Design, n: int) -> bool:
