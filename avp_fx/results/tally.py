@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.errors import AvpError
+from avp_fx.core.numerics import TINY
 from avp_fx.core.private import register_container
 from avp_fx.results import classification
 from avp_fx.results.links import LinkKind
 
 # A covariance takes as much memory as this many samples.
 _LONGEST_AXIS_WITH_COVARIANCE = 32
+_TOO_LARGE = "monte_carlo could not keep all the samples of so large an output"
+_WAY_OUT = "Have it return only the entries that you need, with select=, or pass fewer rows at a time."
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,7 @@ class Tally:
 
     def _mean(self, name: str, axis: int | None) -> Tensor:
         if (found := self.means.get(f"{name} {axis}")) is None:
-            raise AvpError(
-                f"monte_carlo could not keep all the samples of so large an output, and their {name} "
-                f"with dim={axis} cannot be had from what it kept. Have it return only the entries that "
-                "you need, with monte_carlo(model, select=...), or pass fewer rows at a time."
-            )
+            raise AvpError(f"{_TOO_LARGE}, and what it kept does not give {name} with dim={axis}. {_WAY_OUT}")
         return found
 
     def indexed(self, index: Any, like: Tensor) -> "Tally":
@@ -76,32 +75,65 @@ class Tallying:
         # Unless the model says which, the classes or channels are most likely the shortest axis of a row.
         self._joint = dim if dim in short else min(short, key=shape.__getitem__, default=None)
         self._sums: dict[str, Any] = {}
+        self._scratch: list[Tensor] = []
 
+    @torch.no_grad()
     def add(self, samples: Tensor, apart: Tensor) -> None:
         """`apart` is `samples` less any fixed centre."""
         self._count += len(samples)
+        # Temporaries of this size take longer to allocate than to fill.
+        self._scratch = self._scratch or [samples.new_empty(0) for _ in range(3)]
+        contiguous, probs, work = (x.resize_(samples.shape) for x in self._scratch)
+        samples = contiguous.copy_(samples)
         for axis in self._axes:
-            probs = classification.as_probabilities(samples, axis, self._kind)
+            self._as_probabilities(samples, axis, probs)
             self._add(f"probs {axis}", probs)
-            self._add(f"entropy {axis}", classification.entropy(probs, axis, 1))
+            self._add_entropy(probs, axis, work)
+            if axis is None:
+                self._add_entropy(probs.neg_().add_(1), axis, work)
         if (axis := self._joint) is not None:
             key = f"covariance {axis}"
             if key not in self._sums:
                 self._sums[key] = apart.new_zeros(self._shape[axis], *self._shape)
-            for sample in apart:
+            for sample in work.copy_(apart):
                 self._sums[key].addcmul_(_layers(sample, axis), sample)
 
-    def _add(self, key: str, terms: Tensor) -> None:
-        total = terms if len(terms) == 1 else terms.sum(0, keepdim=True)
-        self._sums[key] = self._sums[key].add_(total) if key in self._sums else total.clone()
+    def _as_probabilities(self, samples: Tensor, axis: int | None, out: Tensor) -> Tensor:
+        if self._kind is not None:
+            return torch.exp(samples, out=out) if self._kind.startswith("log") else out.copy_(samples)
+        return torch.sigmoid(samples, out=out) if axis is None else torch.softmax(samples, axis + 1, out=out)
+
+    def _add_entropy(self, probs: Tensor, axis: int | None, work: Tensor) -> None:
+        terms = torch.clamp_min(probs, TINY, out=work).log_().mul_(probs)
+        self._add(f"entropy {axis}", terms if axis is None else terms.sum(axis + 1, keepdim=True), sign=-1)
+
+    def _add(self, key: str, terms: Tensor, sign: int = 1) -> None:
+        if key not in self._sums:
+            self._sums[key] = torch.zeros_like(terms[:1])
+        self._sums[key].add_(terms if len(terms) == 1 else terms.sum(0), alpha=sign)
 
     def tally(self, shift: Tensor, freedom: int) -> Tally:
         """`shift` is the mean of `apart`, and `freedom` what divides the variance."""
         means = {key: (total / self._count).expand(-1, *self._shape) for key, total in self._sums.items()}
+        tracked, shift = shift, shift.detach()
         if (axis := self._joint) is not None:
             centred = means[f"covariance {axis}"].addcmul(_layers(shift, axis), shift, value=-1)
             means[f"covariance {axis}"] = centred.nan_to_num(0, 0, 0) * (self._count / freedom)
+        if tracked.requires_grad:
+            means = {key: _Undifferentiable.apply(mean, tracked) for key, mean in means.items()}
         return Tally(means)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    """A tally's gradient would need every sample's activations. It is refused, and not taken as zero."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, _: Tensor) -> Tensor:
+        return mean.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise AvpError(f"{_TOO_LARGE}, so its probabilities and covariance have no gradient. {_WAY_OUT}")
 
 
 def _layers(tensor: Tensor, axis: int) -> Tensor:

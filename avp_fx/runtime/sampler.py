@@ -34,7 +34,7 @@ class _Stream:
             first = first.float()
         self.dtype, self.centre = first.dtype, widened(first.detach()).nan_to_num(0, 0, 0)
         self.count = 0
-        self.first = self.second = torch.zeros_like(self.centre)
+        self.first, self.second = torch.zeros_like(self.centre), torch.zeros_like(self.centre)
         self.kept: list[Tensor] = []
         self.link = None if ending is None else Link(ending.kind, ending.dim)
         self.room, self.tallying = samples, None
@@ -45,7 +45,12 @@ class _Stream:
 
     def add(self, samples: Tensor) -> None:
         apart = samples - self.centre
-        self.first, self.second = self.first + apart.sum(0), self.second + apart.square().sum(0)
+        if len(apart) == 1:  # a large output, whose temporaries are dear
+            self.first.add_(apart[0])
+            self.second.addcmul_(apart[0], apart[0])
+        else:
+            self.first.add_(apart.sum(0))
+            self.second.add_(apart.square().sum(0))
         if self.count < self.room:
             self.kept.append(apart[: self.room - self.count])
         if self.tallying is not None:

@@ -149,3 +149,11 @@ def test_all_samples_count_where_they_cannot_be_kept(ending, monkeypatch):
 def test_binary_logits_are_read_from_the_samples_themselves():
     result = avp_fx.monte_carlo(nn.Dropout(0.5), 8)(torch.full((3,), 4.0))
     torch.testing.assert_close(result.probs(None), torch.tensor([0.0, 8.0]).sigmoid().mean().expand(3))
+
+
+def test_a_tally_holds_no_activations_and_refuses_a_gradient(monkeypatch):
+    monkeypatch.setattr("avp_fx.runtime.sampler._MOST_KEPT_ENTRIES", 1)
+    result = avp_fx.monte_carlo(mlp(3, 8, 4), 32)(torch.randn(2, 3))
+    result.var.sum().backward(retain_graph=True)
+    with pytest.raises(avp_fx.AvpError, match="gradient"):
+        (result.mean.sum() + result.mutual_information().sum()).backward()
