@@ -60,7 +60,8 @@ class Report(Printable, Stored):
         header = "figure", "value", "meaning"
         rows = [(name, f"{getattr(self, name):.3f}", meaning) for name, meaning in _MEANINGS.items()]
         rows.append(self._worth("worth", "mean and deviation"))
-        blocks = [f"avp_fx against {self.samples:,} Monte-Carlo samples", Table(header, rows)]
+        title = f"avp_fx against {self.samples:,} Monte-Carlo samples"
+        blocks: list[str | Table] = [title, Table(header, rows)]
         if self.info_err is None:
             return blocks
         rows = [

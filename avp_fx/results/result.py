@@ -274,7 +274,11 @@ class Moments(Leaf):
             return (self._tally if self._aleatoric is None else Tally()).classes(axis)
         if link is not None and link.logits is not None:
             return classification.integrated(link.logits._as_logits, axis, None)
-        return classification.integrated(self._as_logits, axis, link and link.kind)
+        return classification.integrated(self._as_logits, axis, self._kind)
+
+    @property
+    def _kind(self) -> LinkKind | None:
+        return None if self._link is None else self._link.kind
 
     @property
     def _as_logits(self) -> Logits:
@@ -397,8 +401,7 @@ def concatenated(parts: Sequence[Moments]) -> Moments:
 
 def _tallied(whole: Moments) -> Tally:
     """Of a result that kept all its samples."""
-    link, correlation = whole._link, whole._structure
-    tallying = Tallying(whole.shape, link and link.kind, link and link.dim)
+    correlation, tallying = whole._structure, Tallying(whole.shape, whole._kind, class_axis(whole, None))
     for apart in correlation.deviations(whole._epistemic, 0, len(correlation.columns)):
         tallying.add(widened(whole.mean) + apart, apart)
     return tallying.tally(torch.zeros_like(whole._epistemic), len(correlation.columns))
@@ -411,12 +414,12 @@ def class_axis(result: Moments, default: int | None) -> int | None:
 
 def sampled_probabilities(result: Moments, dim: int | None) -> Iterator[Tensor]:
     """The class probabilities of the samples that a result of `monte_carlo` kept, in batches."""
-    axis, kind = result._class_axis(dim), result._link and result._link.kind
+    axis, kind = result._class_axis(dim), result._kind
     return (values for values, _ in classification.probability_points(result._as_logits, axis, kind))
 
 
 def _parts(x: Moments) -> dict[str, Any]:
-    parts = {"mean": x.mean, "var": x._epistemic, "correlation": x._correlation}
+    parts: dict[str, Any] = {"mean": x.mean, "var": x._epistemic, "correlation": x._correlation}
     parts |= {"aleatoric_var": x._aleatoric, "logits": x._link and x._link.logits, "scores": x._scores}
     return parts | {"skew": x._skew, "tally": x._tally}
 
