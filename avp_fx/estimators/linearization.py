@@ -37,6 +37,8 @@ class Linearization:
     """Where `push` is a convolution with one weight."""
     resampling: Callable[[], tuple[Tensor, ...]] | None = None
     """Where `push` treats each axis of space apart: makes the (after, before) matrix of each."""
+    homogeneous: bool = False
+    """Whether it is pointwise, with f(c x) = c f(x) for c ≥ 0."""
 
 
 @dataclass(frozen=True)

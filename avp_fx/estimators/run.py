@@ -15,6 +15,7 @@ from avp_fx.estimators.jumps import with_heaviest_jump
 from avp_fx.estimators.leaning import with_lean
 from avp_fx.estimators.linearization import Conditioning, Linearization
 from avp_fx.estimators.source import Source
+from avp_fx.estimators.third_cumulant import measure_columns
 
 
 class Joint(NamedTuple):
@@ -24,6 +25,11 @@ class Joint(NamedTuple):
     """(cases, *rows, K)."""
     covariance: Tensor
     """(cases, *rows, K, K)."""
+    mixture: "tuple[Tensor, Joint] | None" = None
+    """The weights and the cases that it was mixed from."""
+
+    def part(self, entries: slice) -> "Joint":
+        return Joint(self.mean[..., entries], self.covariance[..., entries, entries])
 
     def mixed(self, weights: Tensor) -> "Joint":
         """One case, by the law of total covariance."""
@@ -31,7 +37,8 @@ class Joint(NamedTuple):
         mean = (weights * self.mean).sum(0, keepdim=True)
         apart = self.mean - mean
         between = apart[..., :, None] * apart[..., None, :]
-        return Joint(mean, (weights[..., None] * (self.covariance + between)).sum(0, keepdim=True))
+        covariance = (weights[..., None] * (self.covariance + between)).sum(0, keepdim=True)
+        return Joint(mean, covariance, (weights, self))
 
 
 @dataclass
@@ -50,6 +57,10 @@ class Run:
     """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
     sensitivities: dict[int, Tensor] = field(default_factory=dict)
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
+    skewness: dict[int, Tensor] = field(default_factory=dict)
+    """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
+    cases: Joint = field(init=False)
+    """As the sweeps left it, before any conditioning made one `joint` of it."""
     joint: Joint = field(init=False)
 
     def estimates(self) -> dict[int, Estimate]:
@@ -63,7 +74,9 @@ class Run:
 
     def _read(self, n: int) -> Estimate:
         offered = (estimator.read(self, n) for estimator in self.design.estimators)
-        return next(filter(None, offered), None) or self.from_columns(n)
+        if (estimate := next(filter(None, offered), None)) is None:
+            measure_columns(self, n, estimate := self.from_columns(n))
+        return estimate
 
     def advance(self, numbers: Iterable[int]) -> None:
         for n in numbers:
@@ -98,6 +111,13 @@ class Run:
     def _admitted(self, key: SourceKey, source: Source, belief: Belief) -> Belief:
         self.sources[key] = source
         return self.design.trackers.get(key, Estimator()).admit(self, key, belief)
+
+    def pulled(self, n: int, cotangent: Tensor, lead: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
+        """The transpose of node `n`'s `push`, for a cotangent with these leading sizes."""
+        means = (self.beliefs[x].mean for x in self.design.graph.nodes[n].operands)
+        # Nothing reads the forward half of this, so it is pruned from the traced graph.
+        origins = [mean.new_empty(*lead, *mean.shape) for mean in means]
+        return torch.func.vjp(self.linear[n].push, *origins)[1](cotangent) if origins else ()
 
     def target_means(self, beliefs: Mapping[int, Belief]) -> Tensor:
         return torch.cat([self.rows(n).gather(beliefs[n].mean) for n in self.design.targets], -1)

@@ -23,6 +23,7 @@ from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import ENTRY_WORK, MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
 from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Joint, Run
+from avp_fx.estimators.third_cumulant import measure_swept
 
 
 class Sweeps(Estimator):
@@ -82,7 +83,8 @@ class Sweeps(Estimator):
             elif cotangent is not None:
                 total = plus(total, source.gram(cotangent))
         means = run.target_means(run.beliefs)
-        run.joint = Joint(means, means.new_zeros(*means.shape, means.shape[-1]) if total is None else total)
+        covariance = means.new_zeros(*means.shape, means.shape[-1]) if total is None else total
+        run.cases = run.joint = Joint(means, covariance)
 
     def read(self, run: Run, n: int) -> Estimate | None:
         design, path = run.design, [n]
@@ -95,14 +97,17 @@ class Sweeps(Estimator):
         own = slice(start, start + math.prod(rows.block))
         mean, covariance = rows.scatter(run.joint.mean[0, ..., own]), run.joint.covariance[0, ..., own, own]
         if n == target:
-            return mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
+            estimate = mean, rows.scatter(diagonal_of(covariance)).clamp_min(0), from_gram(covariance, rows)
+            measure_swept(run, None, n, own, estimate)
+            return estimate
         factor = rows.scatter(cholesky(covariance))[:, None]
         sources = frozenset(key for key in design.demand.sources if key.node in path[1:]) - design.demand.last
         onward = replace(design, estimators=(ExactColumns(factor.shape[0], sources=sources), Diagonal()))
         tail = Run(onward, run.linearized, run.rows)
         tail.beliefs[target] = Belief(mean[None]).with_part(ExactColumns.name, Factor(factor))
         tail.advance(path[1:])
-        return tail.from_columns(n)
+        measure_swept(run, tail, n, own, result := tail.from_columns(n))
+        return result
 
 
 def _count(design: Design) -> int:
@@ -138,13 +143,10 @@ def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
     tiled = {n: run.rows(n).tile(seed[:, None]) for n, seed in zip(targets, seeds, strict=True)}
     waiting = {n: seed.expand(sum(sizes), *run.linear[n].mean.shape) for n, seed in tiled.items()}
-    for n, linear in reversed(run.linear.items()):
+    for n in reversed(run.linear):
         if (cotangent := waiting.pop(n, None)) is None:
             continue
         yield n, cotangent
         operands = run.design.graph.nodes[n].operands
-        # Nothing reads the forward half of this, so it is pruned from the traced graph.
-        origins = [mean.new_empty(sum(sizes), *mean.shape) for mean in (run.linear[x].mean for x in operands)]
-        pulled = torch.func.vjp(linear.push, *origins)[1](coarse(cotangent)) if operands else ()
-        for x, part in zip(operands, pulled, strict=True):
+        for x, part in zip(operands, run.pulled(n, coarse(cotangent), (sum(sizes),)), strict=True):
             waiting[x] = fine(waiting[x] + part if x in waiting else part)

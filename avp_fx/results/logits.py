@@ -1,0 +1,205 @@
+"""The distribution of a result's entries as logits, and the fixed points on which it is integrated.
+
+A confident softmax varies in rare events alone, which a few hundred points of equal weight never meet. So
+half of the points can be moved toward the boundaries with the closest rival classes. With uⱼ the standardised
+gap to rival j, ℓⱼ the length of that move and αⱼ its share of the points, a point then has the weight
+
+    1 / (½ + Σⱼ αⱼ exp(ℓⱼ uⱼ − ℓⱼ² / 2)).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avp_fx.core.correlation import Correlation, from_gram, uncorrelated
+from avp_fx.core.layout import Map
+from avp_fx.core.numerics import TINY, diagonal_of, plus, root
+from avp_fx.core.private import hint
+from avp_fx.core.rows import Rows
+from avp_fx.core.skew import Skew, bent, stretch
+
+# A boundary this many deviations away is met by points that stay where they are.
+_NEAR = 1.0
+# With this, the points reach events of about one in a million.
+_LONGEST_MOVE = 4.0
+_MOST_RIVALS = 4
+_MOST_ENTRIES_HELD = 2**24
+# Five points of a standard normal, and their weights.
+_GAUSS_HERMITE = (
+    (-2.856970013872806, -1.355626179974266, 0.0, 1.355626179974266, 2.856970013872806),
+    (0.011257411327721, 0.222075922005613, 8 / 15, 0.222075922005613, 0.011257411327721),
+)
+
+
+class Points(NamedTuple):
+    values: Tensor
+    """(points, *shape)."""
+    weights: Tensor
+    """They broadcast to `values`, are the same for all classes, and need not sum to one."""
+
+    @classmethod
+    def equal(cls, values: Tensor) -> "Points":
+        return cls(values, values.new_ones(values.shape[0], *[1] * (values.ndim - 1)))
+
+
+class Marginal(NamedTuple):
+    """Each entry on its own: a mixture, along the first axis, of functions of a Gaussian."""
+
+    mean: Tensor
+    var: Tensor
+    logit: Map
+    chances: Tensor
+
+    def mixed(self, values: Tensor) -> Tensor:
+        return (values * self.chances).sum(0)
+
+
+class _Gaussian(NamedTuple):
+    """Normal variables along the class axis, of which the logits are a function."""
+
+    batches: Callable[[], Iterable[Tensor]]
+    first_class: int
+    """Where the variables begin that are their deviations to first order."""
+    logits: Map
+
+
+@dataclass(frozen=True)
+class Logits:
+    mean: Tensor
+    var: Tensor
+    correlation: Correlation
+    skew: Skew | None = None
+    noise: Tensor | None = None
+    """The variance of independent Gaussian noise on top."""
+    points_in_a_row: int = 256
+    """For a table of logits. A map, or very many classes, get fewer."""
+
+    @property
+    def total_var(self) -> Tensor:
+        return self.var if self.noise is None else self.var + self.noise
+
+    def marginal(self) -> Marginal:
+        if self.skew is None:
+            return Marginal(self.mean[None], self.total_var[None], lambda x: x, self.var.new_ones(()))
+        # Turn (t, R) so that z lies along the entry's own Gaussian. Little then depends on y, across it.
+        y, chances = self.var.new_tensor(_GAUSS_HERMITE).reshape(2, -1, *[1] * self.var.ndim)
+        std, bend, finite = root(self.total_var), self.skew.bend, self.mean.nan_to_num(0, 0, 0)
+        loading = self.skew.loading * root(self.var) / std
+
+        def leaning(x: Tensor) -> Tensor:
+            z = ((x - finite) / std).nan_to_num(0, 0, 0)
+            t = loading * z + root(1 - loading.square()) * y
+            return x + std * (loading * bent(t, bend) + (z - loading * t) * stretch(t, bend) - z)
+
+        mean, var = (x.expand(len(_GAUSS_HERMITE[0]), *x.shape) for x in (self.mean, self.total_var))
+        return Marginal(mean, var, leaning, chances)
+
+    def count(self, dim: int) -> int:
+        """It must not depend on the batch size, or a row's result would."""
+        if self.correlation.kind == "samples" and self.noise is None:
+            return len(self.correlation.columns)
+        if self.mean.shape[dim] > 256:
+            return 64
+        if self.mean.ndim <= 2:
+            return self.points_in_a_row
+        return 32 if self.correlation.is_thin and self.skew is None else 64
+
+    def points(self, dim: int, tails: bool = False) -> Iterator[Points]:
+        """For the entries along `dim`, in batches. With `tails`, the later half seeks out rare events."""
+        gaussian, count = self._gaussian(dim), self.count(dim)
+        if tails and self.correlation.kind != "samples" and self.mean.shape[dim] > 1:
+            batches = self._toward_rivals(gaussian, dim, count)
+        else:
+            batches = map(Points.equal, gaussian.batches())
+        return (Points(gaussian.logits(values), weights) for values, weights in batches)
+
+    def separate_points(self) -> Iterator[Points]:
+        """For each entry on its own, as a Gaussian unless there are samples."""
+        var, correlation = self.total_var[..., None], self.correlation
+        if correlation.kind == "samples":
+            correlation = Correlation(correlation.columns[..., None], kind="samples")
+        else:
+            correlation = uncorrelated(var)
+        lone = Logits(self.mean[..., None], var, correlation).points(self.mean.ndim)
+        return (Points(values[..., 0], weights[..., 0]) for values, weights in lone)
+
+    def _gaussian(self, dim: int) -> _Gaussian:
+        if self.skew is not None and self.skew.is_one_row(dim):
+            return self._with_t(self.skew, dim)
+        # Only a factor leaves the variance that it does not explain to each entry on its own.
+        correlation = self.correlation if self.noise is None else self.correlation.as_factor(self.var)
+        batches = partial(correlation.deviations, self.total_var, dim, self.count(dim))
+        if self.skew is None:
+            return _Gaussian(batches, 0, self.mean.add)
+        # Entries of different rows each lean on their own.
+        std = root(self.total_var)
+        bend = self.skew.own_bend * (root(self.var) / std) ** 3
+        return _Gaussian(batches, 0, lambda values: self.mean + std * bent(values / std, bend))
+
+    def _with_t(self, skew: Skew, dim: int) -> _Gaussian:
+        """The variables are the skew's t, the entries' own Gaussian, and any noise."""
+        size, loading, bend = self.mean.shape[dim], skew.loading * root(self.var), skew.bend.narrow(dim, 0, 1)
+        extra = 0 if self.noise is None else size
+        with_t = F.pad(loading.movedim(dim, -1), [1, 0], value=1.0)
+        matrix = torch.cat([with_t[..., None, 1:], self.correlation.matrix(self.var, dim)], -2)
+        matrix = torch.cat([with_t[..., None], matrix], -1)
+        if self.noise is not None:
+            noise = F.pad(self.noise.movedim(dim, -1), [1 + size, 0])
+            matrix = F.pad(matrix, [0, extra] * 2) + noise.diag_embed()
+        var = diagonal_of(matrix).movedim(-1, dim)
+        others = tuple(axis for axis in range(var.ndim) if axis != dim)
+        correlation = from_gram(matrix, Rows(tuple((n,) for n in var.shape), others))
+
+        def logits(values: Tensor) -> Tensor:
+            t, own, noise = values.split([1, size, extra], dim + 1)
+            gain = stretch(t, bend)
+            leaning = self.mean.addcmul(loading, bent(t, bend) - t * gain).addcmul(own, gain)
+            return leaning + noise if extra else leaning
+
+        return _Gaussian(partial(correlation.deviations, var, dim, self.count(dim)), 1, logits)
+
+    def _toward_rivals(self, gaussian: _Gaussian, dim: int, count: int) -> Iterator[Points]:
+        held, size = None, self.mean.shape[dim]
+        if torch.compiler.is_compiling() or hint(self.mean.numel()) * count <= _MOST_ENTRIES_HELD:
+            held = list(gaussian.batches())
+        rivals = min(_MOST_RIVALS, count // 32)
+        while rivals > size - 1:
+            rivals //= 2
+        top = self.mean.argmax(dim, keepdim=True)
+        reach = (self.mean + 3 * root(self.var)).scatter(dim, top, -torch.inf)
+        classes = torch.cat([top, reach.topk(rivals, dim).indices], dim)
+
+        def gaps(values: Tensor, first: int) -> Tensor:
+            """Each rival's lead over the top class: (rivals, points, *shape), of size 1 along `dim`."""
+            picked = values.gather(dim + 1, (classes + first).expand(values.shape[0], *classes.shape))
+            picked = picked.movedim(dim + 1, 0).unsqueeze(dim + 2)
+            return picked[1:] - picked[:1]
+
+        # Each variable's covariance with each gap, which the points themselves give for any correlation.
+        shared: Any = None
+        for values in held or gaussian.batches():
+            shared = plus(
+                shared, torch.stack([(x * values).sum(0) for x in gaps(values, gaussian.first_class)])
+            )
+        shared = shared / count
+        own = gaps(shared, gaussian.first_class)
+        std = root(torch.stack([own[j, j] for j in range(rivals)]).clamp_min(0))
+        distance = -gaps(self.mean[None], 0)[:, 0].nan_to_num(0, 0, 0) / std
+        # Short of the boundary, a probability is exp(gap), whose square has most of its mean at 2 std.
+        far = torch.minimum(distance, 2 * std).clamp_max(_LONGEST_MOVE)
+        length = torch.minimum(far, 2 * (far - _NEAR)).clamp_min(0)
+        rate, offset = (length / (std + TINY))[:, None], (length.square() / 2)[:, None]
+        moves = torch.cat([torch.zeros_like(shared[:1]), shared * rate[:, 0]])
+        # The first half of the points stays, and the rivals share the second.
+        groups = (torch.arange(count, device=top.device) * 2 * rivals // count - rivals + 1).clamp_min(0)
+        done = 0
+        for values in held or gaussian.batches():
+            moved = values + moves.index_select(0, groups[done : done + values.shape[0]])
+            done += values.shape[0]
+            ratios = (rate * gaps(moved, gaussian.first_class) - offset).exp()
+            yield Points(moved, 2 / (1 + ratios.mean(0)))
