@@ -9,7 +9,6 @@ from avp_fx.core.precision import coarsely
 from avp_fx.estimators.heuristics import UNTRACKED_AXIS_ERROR
 from avp_fx.estimators.interface import Belief, Design, Estimator
 from avp_fx.estimators.run import Run
-from avp_fx.estimators.third_cumulant import skew_work
 
 
 class Diagonal(Estimator):
@@ -20,8 +19,8 @@ class Diagonal(Estimator):
         return math.inf
 
     def work(self, design: Design) -> float:
-        """With the means, each rule's own formulas, and the outputs' skew."""
-        work = skew_work(design)
+        """With the means, and each rule's own formulas."""
+        work = 0.0
         for n, node in enumerate(design.graph.nodes):
             varies = n not in design.demand.certain
             work += (1 + varies) * node.pushes(design.cases)

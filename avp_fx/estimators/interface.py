@@ -12,6 +12,7 @@ from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.demand import Demand, SourceKey
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import MOST_RANK
+from avp_fx.estimators.third_cumulant import skew_work
 
 if TYPE_CHECKING:
     from avp_fx.estimators.run import Run
@@ -170,6 +171,11 @@ class Design:
     @cached_property
     def cost(self) -> float:
         """In forward passes."""
+        return self.own_cost + skew_work(self) / self.graph.forward_work
+
+    @cached_property
+    def own_cost(self) -> float:
+        """Less the outputs' skew, which every design measures, and which must not price a better one out."""
         work = self.graph.fixed_work + sum(estimator.work(self) for estimator in self.estimators)
         return work / self.graph.forward_work
 

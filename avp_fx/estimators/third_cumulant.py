@@ -22,9 +22,9 @@ from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.rows import Rows
 from avp_fx.core.skew import margin_weights, row_covariance, variance_along
 from avp_fx.estimators.heuristics import MOST_SWEEPS
-from avp_fx.estimators.interface import Design
 
 if TYPE_CHECKING:
+    from avp_fx.estimators.interface import Design
     from avp_fx.estimators.run import Run
 
 # f″ is the change of a rule's slope over this many deviations of m.
@@ -33,7 +33,7 @@ _STEP = 0.25
 _MOST_OUTPUTS_WITH_ONE_MARGIN = 2
 
 
-def _has_skew(design: Design, n: int) -> bool:
+def _has_skew(design: "Design", n: int) -> bool:
     """Whether output `n` is given one. Gaussian noise through linear steps has none."""
     graph = design.graph
     if not (design.matches_moments and 0 < graph.nodes[n].entries <= MOST_SWEEPS):
@@ -46,7 +46,7 @@ def _can_lean(run: "Run", n: int) -> bool:
     return _has_skew(run.design, n) and all(len(parts) == 1 for parts in run.rows(n).parts)
 
 
-def skew_work(design: Design) -> float:
+def skew_work(design: "Design") -> float:
     """As in `Estimator.work`."""
     nodes, work = design.graph.nodes, 0.0
     for n in design.demand.column_outputs.union(design.targets).intersection(design.graph.outputs):
@@ -57,7 +57,7 @@ def skew_work(design: Design) -> float:
     return work
 
 
-def _needs_a_pass(design: Design, n: int) -> bool:
+def _needs_a_pass(design: "Design", n: int) -> bool:
     """Not where the cases of a conditioning show the skew, or most of it."""
     entries = design.graph.nodes[n].entries
     # Mask cases multiply the cost of a pass, and a lone output is most often a regression's.

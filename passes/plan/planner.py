@@ -9,7 +9,6 @@ from avp_fx.core.options import Options
 from avp_fx.estimators import ESTIMATORS, heuristics
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.interface import Design, Estimator
-from avp_fx.estimators.third_cumulant import skew_work
 
 
 class Decision(NamedTuple):
@@ -32,17 +31,15 @@ def candidates(design: Design, kinds: Sequence[type[Estimator]]) -> Iterator[Des
 
 def choose(designs: Sequence[Design]) -> Design:
     """Sampling's squared error falls as 1 / cost, so the least product gains most over it."""
-    # The skew is measured whichever design wins, and must not price the better one out.
-    cost = {design: design.cost - skew_work(design) / design.graph.forward_work for design in designs}
-    budget = max(heuristics.BUDGET, heuristics.LEEWAY * min(cost[design] for design in designs))
+    budget = max(heuristics.BUDGET, heuristics.LEEWAY * min(design.own_cost for design in designs))
     fits = sum(node.kind == "nonlinear" for node in designs[0].graph.nodes)
     floor = heuristics.LEAST_ERROR + fits * heuristics.ERROR_OF_A_FIT
-    designs = [design for design in designs if cost[design] <= heuristics.LEEWAY * budget]
+    designs = [design for design in designs if design.own_cost <= heuristics.LEEWAY * budget]
     # What none of them can remove would only hide the differences between them.
     common = min(design.error_left for design in designs)
     sound = [design for design in designs if design.error - common <= heuristics.TOLERATED_ERROR]
-    pool = [d for d in sound if cost[d] <= budget] or sound or [d for d in designs if cost[d] <= budget]
-    return min(pool, key=lambda design: cost[design] * (floor + design.error - common))
+    pool = [d for d in sound if d.own_cost <= budget] or sound or [d for d in designs if d.own_cost <= budget]
+    return min(pool, key=lambda design: design.own_cost * (floor + design.error - common))
 
 
 def plan(graph: NoiseGraph, options: Options) -> Decision:
