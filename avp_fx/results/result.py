@@ -207,7 +207,7 @@ class Moments(Leaf):
         if place > len(self._scores):
             raise OptionError(
                 f"A conformal interval at level {level} needs more than {len(self._scores)} "
-                "calibration labels."
+                "calibration rows."
             )
         return self._scores[place - 1]
 
@@ -242,9 +242,9 @@ class Moments(Leaf):
         tiny = torch.finfo(self.var.dtype).tiny ** 0.5
         if dim is None:
             return distributions.Normal(widened(self.mean), self.std.clamp_min(tiny))
+        mean, covariance = widened(self.mean).movedim(dim, -1), self.covariance(dim)
         jitter = (self.var.movedim(dim, -1) * 1e-5 + tiny).diag_embed()
-        mean = widened(self.mean).movedim(dim, -1)
-        return distributions.MultivariateNormal(mean, self.covariance(dim) + jitter)
+        return distributions.MultivariateNormal(mean, covariance + jitter)
 
     def probs(self, dim: int | None = -1) -> Tensor:
         """Mean class probabilities along `dim`. With `dim=None`, each entry is a binary label of its own."""

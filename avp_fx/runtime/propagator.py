@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.errors import AccuracyError, DroppedCorrelationWarning
+from avp_fx.core.numerics import TINY
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
 from avp_fx.estimators.subspace import gram_schmidt
@@ -121,6 +122,8 @@ class Propagator:
         module, output = self._unrounded(), self.state.captured.output
         for node in module.graph.nodes:
             node.target = _SPELLED_OUT.get(node.target, node.target)
+            if node.target == torch.ops.aten.add.Tensor and node.args[1] == TINY:
+                node.target = _off_zero
         results_of = self._wrapped(private.forward_of(module))
         return lambda tensors: output.filled(results_of(tensors))
 
@@ -145,6 +148,11 @@ class Propagator:
             alone[name] = sum(float(result.var.sum()) for result in results if isinstance(result, Moments))
         total = sum(alone.values())
         return {name: var / total if total else 0.0 for name, var in alone.items()}
+
+
+def _off_zero(x: Tensor, tiny: float) -> Tensor:
+    """x + tiny, which ONNX's optimiser would take for x."""
+    return x.masked_fill(x == 0, tiny)
 
 
 def _graph_sampler(captured: Captured) -> Sample:
