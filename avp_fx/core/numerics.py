@@ -27,6 +27,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if wide_type(tensor.dtype) == tensor.dtype else tensor.float()
 
 
+def unless_rounding(difference: Tensor, size: Tensor | float) -> Tensor:
+    """A dropped entry must be zero exactly, for a function that steps there."""
+    return difference.masked_fill(difference.abs() < 8 * torch.finfo(difference.dtype).eps * size, 0)
+
+
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """A sum in which None is zero."""
     return first if second is None else second if first is None else first + second

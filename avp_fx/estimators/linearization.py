@@ -12,6 +12,7 @@ from torch import Tensor
 
 from avp_fx.core.layout import Map
 from avp_fx.core.masked_layer import Window
+from avp_fx.core.numerics import unless_rounding
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.belief import Jump
 
@@ -62,5 +63,7 @@ class Conditioning:
         if linear.gain is None:
             return given
         slope = 1 + linear.gain * self.shifts[n]
-        given = replace(given, push=lambda d: d * slope, spread=lambda v: v * slope.square())
+        if self.weights is not None:
+            slope = unless_rounding(slope, 1.0)
+        given = replace(given, mean=mean * slope, push=lambda d: d * slope, spread=lambda v: v * slope.square())
         return given if self.weights is None else replace(given, noise=None, fresh=None)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY
+from avp_fx.core.numerics import TINY, root
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
 from avp_fx.rules.grouped import Groups
@@ -18,6 +18,9 @@ from avp_fx.rules.standardising import normalise
 from avp_fx.rules.step import Random, Step, aligned, with_defaults
 
 _GAP_POINTS = 10
+# Deviations of logits, beyond which a temperature softens the average that they are measured from; and
+# beyond which the grid would step over the sigmoid.
+_WIDEST_FOR_WEIGHTS, _WIDEST_FOR_THE_GRID = 2.0, 4.0
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -90,6 +93,7 @@ class _Softmax(NamedTuple):
     fresh: Tensor
     apart: Tensor
     """The variance of each logit about the weighted average of them all."""
+    temperature: Tensor | float
 
 
 def _summing(axis: int) -> Map:
@@ -106,29 +110,41 @@ def _centring(weights: Tensor, total: Map) -> tuple[Map, Map]:
     return lambda d: d - total(weights * d), spread
 
 
-def _softmax_moments(x: Random, log_p: Tensor, total: Map, strength: float = 1.0) -> _Softmax:
-    """`log_p` is the log-softmax of the mean, and `total` gives each entry the sum over its classes."""
+def _temperature(log_p: Tensor, var: Tensor, total: Map, widest: float) -> Tensor:
+    """What brings the deviations of the logits that may win down to `widest`, or 1."""
+    rivals = var.detach() * (log_p > -20 - 6 * root(var))
+    return root(total(rivals.square()) / (total(rivals) + TINY)).clamp_min(widest) / widest
+
+
+def _softmax_moments(x: Random, log_softmax: Map, total: Map, strength: float = 1.0) -> _Softmax:
+    """`total` gives each entry the sum over its classes."""
+    log_p = log_softmax(x.mean)
     # A row that is all masked has a mean of NaN, which the model may yet hide, and no slope.
-    p = log_p.exp().nan_to_num(0)
     if x.first_order:
-        return _Softmax(log_p.exp(), p, x.var, x.var)
+        return _Softmax(log_p.exp(), log_p.exp().nan_to_num(0), x.var, x.var, 1.0)
+    # Under wide noise, a class that the mean makes unlikely is still a rival.
+    p = log_softmax(log_p / _temperature(log_p, x.var, total, _WIDEST_FOR_WEIGHTS)).exp().nan_to_num(0)
     apart = x.mapped_var(*_centring(p, total))
     rest = (1 - p).clamp_min(1e-3)
-    gap_var = strength * apart / rest.square()
-    lift = strength * (total(p * apart) - p * apart) / rest - p.square() * gap_var
-    others = ((1 - p) + 1e-30).log()
+    # Far beyond that, the softmax is all but an argmax, which no temperature changes.
+    temperature = _temperature(log_p, strength * apart, total, _WIDEST_FOR_THE_GRID)
+    log_p, scaled = log_softmax(log_p / temperature), strength * apart / temperature.square()
+    gap_var = scaled / rest.square()
+    lift = (total(p * scaled) - p * scaled) / rest - p.square() * gap_var
+    others = (1 - log_p.exp()).clamp_min(1e-30).log()
     gap = log_p.clamp_min(-60) - others - (lift.clamp_min(0) / 2).log1p()
     chance, slope, fresh = gaussian.integrated(torch.sigmoid, gap, gap_var, _GAP_POINTS, False)
     possible = log_p > -60
     whole = total(chance * possible)
     mean = chance * possible / whole
-    damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1)
-    return _Softmax(mean, (mean * damping).nan_to_num(0), (fresh / whole.square()).where(possible, 0), apart)
+    damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1) / temperature
+    fresh = (fresh / whole.square()).where(possible, 0)
+    return _Softmax(mean, (mean * damping).nan_to_num(0), fresh, apart, temperature)
 
 
 def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
     def linearize() -> Linearization:
-        mean, slope, fresh, _ = _softmax_moments(x, log_softmax(x.mean), total)
+        mean, slope, fresh, *_ = _softmax_moments(x, log_softmax, total)
         push, spread = _centring(slope / (total(slope) + TINY), total)
         return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)
 
@@ -166,10 +182,11 @@ rule(group_softmax)(lambda x, index, axis, groups: _shares(x, axis, *_within_gro
 
 def _logsumexp_moments(x: Random, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     # The mean gains half the Hessian's trace against the noise, integrated as the noise is turned up.
-    classes = x.mean.log_softmax(axis), _summing(axis)
+    classes = partial(torch.log_softmax, dim=axis), _summing(axis)
     partway = _softmax_moments(x, *classes, strength=0.35)
     gains = partway.slope * partway.apart / 2
-    mean = x.mean.logsumexp(axis, keepdim=True) + gains.sum(axis, keepdim=True)
+    plain = (x.mean / partway.temperature).logsumexp(axis, keepdim=True) * partway.temperature
+    mean = plain + gains.sum(axis, keepdim=True)
     return mean, _softmax_moments(x, *classes).mean, 2 * gains.square().sum(axis, keepdim=True)
 
 

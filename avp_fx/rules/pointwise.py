@@ -14,7 +14,7 @@ from avp_fx.core import gaussian
 from avp_fx.core.errors import OptionError
 from avp_fx.core.gaussian import Matched
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY
+from avp_fx.core.numerics import TINY, unless_rounding
 from avp_fx.estimators.belief import Jump
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import broadcast_shape, broadcaster
@@ -49,9 +49,8 @@ def _mixed(match: Matcher, x: Random, jump: Jump, fit: Map) -> Matched:
     odds, rest = jump.gain.square(), (x.var - jump.loading.square()).clamp_min(0)
     sides = []
     for value in (jump.gain, -1 / jump.gain):
-        # A dropped entry must be zero exactly, for a function that steps there.
-        var = fit(_unless_rounding(jump.rest_given(value, rest), x.var))
-        mean, slope, fresh = match(fit(_unless_rounding(x.mean + value * jump.loading, x.mean.abs())), var)
+        var = fit(unless_rounding(jump.rest_given(value, rest), x.var))
+        mean, slope, fresh = match(fit(unless_rounding(x.mean + value * jump.loading, x.mean.abs())), var)
         sides.append((mean, slope, slope * var, torch.addcmul(fresh, slope * var, slope)))
     kept, lost = sides
     rate = fit((odds / (1 + odds)).expand_as(x.mean)) if odds.ndim else odds / (1 + odds)
@@ -62,10 +61,6 @@ def _mixed(match: Matcher, x: Random, jump: Jump, fit: Map) -> Matched:
     least = (1000 * torch.finfo(mean.dtype).eps * fit(x.mean)).square() + TINY
     slope = (covariance + secant * loading + tangent * least) / (total + least)
     return mean, slope, (var + secant.square() - slope.square() * total).clamp_min(0)
-
-
-def _unless_rounding(difference: Tensor, size: Tensor) -> Tensor:
-    return difference.masked_fill(difference.abs() < 8 * torch.finfo(size.dtype).eps * size, 0)
 
 
 def by_quadrature(function: Map, points: int, one_signed: bool = False) -> Matcher:

@@ -55,6 +55,14 @@ def test_softmaxes_that_are_spelled_out():
     assert_all_agree(model, torch.randn(4, 6, 8), mask, shift=0.25)
 
 
+def test_a_softmax_of_logits_so_wide_that_it_is_an_argmax():
+    def forward(_, x):
+        logits = 1000 * (x + torch.randn_like(x))
+        return {"shares": logits.softmax(-1) * 2, "total": logits.logsumexp(-1)}
+
+    assert_all_agree(Function(forward), torch.randn(8, 4), within=1.2, shift=0.2)
+
+
 def test_a_ratio_that_only_looks_like_a_softmax_is_not_rewritten():
     def forward(_, x):
         e = (x + 0.1 * torch.randn_like(x)).exp()
