@@ -138,7 +138,8 @@ def _softmax_moments(x: Random, log_softmax: Map, total: Map, strength: float = 
     whole = total(chance * possible)
     mean = chance * possible / whole
     damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1) / temperature
-    fresh = (fresh / whole.square()).where(possible, 0)
+    # A sigmoid's variance is p (1 − p) less its mean slope, so this is what the temperature took.
+    fresh = ((fresh + slope * (1 - 1 / temperature)) / whole.square()).where(possible, 0)
     return _Softmax(mean, (mean * damping).nan_to_num(0), fresh, apart, temperature)
 
 
