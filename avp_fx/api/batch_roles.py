@@ -29,6 +29,8 @@ Items = Mapping[Any, Any]
 _LABEL_KEYS = ("labels", "label", "target", "y", "targets", "label_ids")
 _INPUT_KEYS = {"image", "images", "img", "pixel_values", "input_ids", "input", "inputs", "features", "x"}
 _BOOKKEEPING = {"id", "idx", "index", "indices", "special_tokens_mask", "offset_mapping"}
+_LABEL_WORD = r"(labels?|targets?|truth|gold)"
+_LABEL_NAME = re.compile(rf"{_LABEL_WORD}(_(ids?|idx|index|indices|class(es)?))?$|^class(es)?$|^y(_true)?$")
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
@@ -136,7 +138,23 @@ def _name_at(interface: Interface, place: int) -> str:
 
 
 def _names_labels(name: str) -> bool:
-    return re.search(r"label|target|truth|gold|^class(es)?$|^y($|_)", name) is not None
+    """`true_labels` and `target_ids` do. `target_embedding` and `label_weights` do not."""
+    return _LABEL_NAME.search(name) is not None
+
+
+def _mentions_labels(name: str) -> bool:
+    return re.search(rf"{_LABEL_WORD}|^y_", name) is not None or _names_labels(name)
+
+
+def _is_input_after_all(interface: Interface, items: Items, key: Any, without: Roles, given: Roles) -> bool:
+    """Whether an item with a name for labels can be none, and the model computes its usual outputs from it."""
+    if not isinstance(items[key], Tensor):
+        return False
+    before = interface.tried(*interface.arguments(without, items))
+    if isinstance(before, Exception) or _fits(items[key], before):
+        return False
+    after = interface.tried(*interface.arguments(given, items))
+    return isinstance(after, list) and _are_alike(before, after) and not _same(before, after)
 
 
 def _rules_out(name: str, item: Any) -> bool:
@@ -154,6 +172,10 @@ def _may_be_input(interface: Interface, place: int, items: Items) -> bool:
     if place >= len(interface.positional):
         return True
     parameter, item = interface.positional[place], items[place]
+    if _names_labels(parameter.name):
+        return _is_input_after_all(
+            interface, items, place, Roles(tuple(range(place))), Roles(tuple(range(place + 1)))
+        )
     if _rules_out(parameter.name, item) or isinstance(parameter.default, bool | str):
         return False
     # One label for each row could broadcast where one entry for each token is meant.
@@ -193,18 +215,32 @@ def _ambiguous(interface: Interface, place: int, name: str) -> OptionError:
 
 def roles_by_name(interface: Interface, items: Items) -> Roles:
     """Keys go to the parameters of their names. A parameter that none names takes the one input left."""
-    labels = next((key for key in _LABEL_KEYS if key in items), None)
+    labels = _label_key(interface, items)
     free = [key for key in items if key != labels or key in interface.required]
     free = [key for key in free if key not in interface.selects or key in interface.named]
     named = {key: key for key in free if key in interface.named}
     # Lists of texts or file names would each need a capture of their own.
     others = [k for k in free if isinstance(k, str) and k not in named and _is_argument(items[k])]
     roles = _first_that_runs(interface, items, _readings(interface, items, named, others, labels))
+    if labels in ("y", "target", "targets") and labels in interface.named:
+        given = replace(roles, kwargs={**roles.kwargs, labels: labels}, labels=None)
+        if _is_input_after_all(interface, items, labels, roles, given):
+            roles, labels = given, None
     used = {*roles.args, *roles.kwargs.values()}
     rest = [key for key in free if key not in used]
     if not any(type(key) is tuple for key in roles.args):
         _require_no_misnamed(interface, roles, [key for key in others if key not in used])
     return _with_labels(interface, roles, items, rest if labels is None else [labels])
+
+
+def _label_key(interface: Interface, items: Items) -> str | None:
+    """A parameter called `y` or `target` may be an input. One that is required is taken for one."""
+    keys = [key for key in _LABEL_KEYS if key in items]
+    parameters = {key: interface.named[key] for key in keys if key in interface.named}
+    sure = [key for key in keys if key not in parameters or "label" in key]
+    optional = [key for key, parameter in parameters.items() if parameter.default is not parameter.empty]
+    # Where the model requires `labels` itself, any other key is the likelier.
+    return next(iter(sorted(sure, key=interface.required.__contains__) + optional), None)
 
 
 def _is_argument(value: Any) -> bool:
@@ -271,7 +307,8 @@ def _with_labels(interface: Interface, roles: Roles, items: Items, rest: list[An
     unmatched = [name for name in interface.selects if name not in selected]
     takers = [name for name in unmatched if _names_labels(name)]
     missing = [name for name in unmatched if interface.selects[name]]
-    if not takers and len(missing) == 1 and 0 in items:
+    # Under another name, it can only be given the one item that nothing else could want.
+    if not takers and len(missing) == len(rest) == 1 and 0 in items and not interface.needs_labels:
         takers = missing
     labels = (
         _labels_among(interface, roles, items, rest) if takers or interface.needs_labels else roles.labels
@@ -295,7 +332,7 @@ def _labels_among(interface: Interface, roles: Roles, items: Items, keys: list[A
         return roles.labels
     if 0 not in items:
         # Of named items, only a name can say that one is the labels. Beside an image, a mask is.
-        keys = [key for key in keys if not isinstance(key, str) or key == "mask" or _names_labels(key)]
+        keys = [key for key in keys if not isinstance(key, str) or key == "mask" or _mentions_labels(key)]
     if len(keys) > 1:
         keys = [key for key in keys if isinstance(items[key], Tensor)]
         outputs = interface.tried(*interface.arguments(roles, items))
@@ -336,7 +373,11 @@ def _is_padding_mask(item: Any, first: Any) -> bool:
     return _is_binary(item) and has_tokens and bool((steps <= 0).all() | (steps >= 0).all())
 
 
+def _are_alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return [x.shape for x in first] == [x.shape for x in second]
+
+
 def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    if [x.shape for x in first] != [x.shape for x in second]:
+    if not _are_alike(first, second):
         return False
     return all(torch.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in zip(first, second, strict=True))

@@ -10,8 +10,12 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 from tqdm.auto import tqdm
 
 from avp_fx.api.batch_roles import Interface, Roles, roles_by_name, roles_by_position
+from avp_fx.api.labels import could_label
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
+
+# As in (ids, mask, segments, labels).
+_MOST_LONE_ITEMS = 4
 
 
 class Batch(NamedTuple):
@@ -71,14 +75,38 @@ def _is_one_batch(interface: Interface, loader: Any) -> bool:
         return False
     if not all((isinstance(x, Tensor) or _is_array(x)) and x.ndim for x in loader):
         return False
-    unlike = len({(x.ndim, x.dtype) for x in loader}) > 1
-    needs_several = len(interface.required) + interface.wants_labels > 1 and isinstance(loader, tuple)
-    return len(set(map(len, loader))) == 1 and (unlike or (needs_several and not _are_split(*loader[:2])))
+    if len(set(map(len, loader))) > 1:
+        return False
+    if len({(x.ndim, x.dtype) for x in loader}) > 1:
+        return True
+    if _are_split(*loader[:2]):
+        return False
+    if isinstance(loader, tuple) and len(interface.required) + interface.wants_labels > 1:
+        return True
+    may_be_one = isinstance(loader, tuple) or loader[0].shape != loader[1].shape
+    return may_be_one and len(loader) <= _MOST_LONE_ITEMS and _second_is_no_batch(interface, loader)
+
+
+def _second_is_no_batch(interface: Interface, loader: Sequence[Any]) -> bool:
+    first, second = _as_tensors([x[:2] for x in loader[:2]], interface.model)
+    outputs = interface.tried((first,), {})
+    if isinstance(outputs, Exception):
+        return len(interface.required) > 1
+    if not interface.runs(second):
+        return True
+    if isinstance(loader, tuple) and (
+        any(could_label(second, output.shape) for output in outputs) or interface.runs(first, second)
+    ):
+        raise OptionError(
+            "This tuple could be one batch, as (x, y) is, or a batch in each item. Pass [(x, y)] for one "
+            "batch, and a list [x1, x2] for several."
+        )
+    return False
 
 
 def _are_split(first: Any, second: Any) -> bool:
     """Whether they are successive rows of one tensor."""
-    if not isinstance(first, Tensor) or first.layout != torch.strided:
+    if not all(isinstance(x, Tensor) and x.layout == torch.strided for x in (first, second)):
         return False
     return first.untyped_storage() is second.untyped_storage() and (
         second.storage_offset() == first.storage_offset() + len(first) * first.stride(0)
