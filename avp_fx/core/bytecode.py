@@ -5,6 +5,7 @@ import os
 import site
 import sysconfig
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
@@ -55,6 +56,9 @@ def names(code: CodeType) -> Names:
     loads = [x for x in instructions if x.opname in _LOADS]
     reads = [x for x in loads if _start(x) not in starts]
     strings = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
+    for before, x in pairwise(x for x in instructions if x.opname != "EXTENDED_ARG"):
+        if x.opname == "MATCH_CLASS":  # the attributes in `case Config(a, rate=b)`
+            strings |= {*before.argval, *["__match_args__"] * bool(x.arg)}
     named = {x.argval for x in reads} | strings
     own = named, {x.argval for x in reads if x.opname in _VARIABLES}, {x.argval for x in loads + targets}
     inner = [names(x) for x in code.co_consts if isinstance(x, CodeType)]
@@ -65,6 +69,19 @@ def names(code: CodeType) -> Names:
 @lru_cache(4096)
 def assigned_globals(code: CodeType) -> frozenset[str]:
     return frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_GLOBAL")
+
+
+@lru_cache(4096)
+def imports(code: CodeType) -> frozenset[str]:
+    """The modules that it imports as it runs, with the leading dots of a relative import."""
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    pairs = zip(steps, steps[2:], strict=False)
+    return frozenset("." * level.argval + x.argval for level, x in pairs if x.opname == "IMPORT_NAME")
+
+
+def file_of(module: object) -> str:
+    """Empty if it has none. `runpy` may leave a `Path` there."""
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:

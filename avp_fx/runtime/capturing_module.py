@@ -174,7 +174,8 @@ class CapturingModule(Stored, private.Findable):
         compiles = dense and (on_gpu if self.compiles is None else self.compiles)
         program = self.build(captured, call, modes, compiles)
         frozen = self.snapshot is not None
-        watch = Watch(captured.rehearsal, captured.observation, self.select, captured.constants, frozen)
+        settings = self.select, self.rates
+        watch = Watch(captured.rehearsal, captured.observation, settings, captured.constants, frozen)
         return _Entry(program, watch, [x.shape for x in call.tensors])
 
     @property

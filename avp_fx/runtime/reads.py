@@ -17,14 +17,14 @@ class Reads:
     ) -> None:
         self.ran, self.tensors, self.frozen = observation.code, observation.tensors, frozen
         self.numbers, self._lifted = observation.numbers, {memory_of(x) for x in constants}
-        self._used = observation.used
+        self._used, self.environment = observation.used, observation.environment
         for weight in (*model.parameters(), *model.buffers()):
             # The graph finds it in the model's tables, and one that is replaced should be freed.
             if not self.is_lifted(weight) and id(weight) not in self.numbers:
                 self.tensors.pop(id(weight), None)
         self.names: set[str] = {"forward", "__call__"}
         self.written: set[str] = set()
-        self.computes_names = False
+        self.computes_names = self.reads_requires_grad = False
         self.code: set[CodeType] = set()
         for code in self.ran:
             self.follows(code)
@@ -36,9 +36,9 @@ class Reads:
             self.code.add(code)
             self.names |= found.read
             self.written |= found.written
-            self.computes_names |= bytecode.is_users(code.co_filename) and bool(
-                found.read & _BY_COMPUTED_NAME
-            )
+            if bytecode.is_users(code.co_filename):
+                self.computes_names |= bool(found.read & _BY_COMPUTED_NAME)
+                self.reads_requires_grad |= "requires_grad" in found.read
         return code in self.code
 
     def is_lifted(self, tensor: Tensor) -> bool:

@@ -1,17 +1,22 @@
 """Everything that a run of the user's code could have read, found by following the names in that code."""
 
 import ctypes
+import gc
 import inspect
 import os
+import re
 import sys
+import threading
 import weakref
 from collections import UserDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial, partialmethod
-from operator import is_
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from importlib.util import resolve_name
+from operator import attrgetter, is_, methodcaller
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +27,7 @@ from avp_fx.core.rebinding import contents, home_of
 from avp_fx.core.structure import PLAIN
 from avp_fx.passes.capture.observing import memory_of
 from avp_fx.runtime.reads import Reads
-from avp_fx.runtime.tripwire import LAYOUT, Tripwire
+from avp_fx.runtime.tripwire import LAYOUT, LAYOUT_AND_FLAG, Tripwire
 
 TENSORS = "the tensors in the graph"
 _IMMUTABLE = 1 << 8  # the flag of a class whose attributes cannot be set
@@ -35,6 +40,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
 }
+_VIEWS = (MappingProxyType, type({}.values()), type({}.items()))
 # A tensor that is larger, or on a GPU, is compared by its count of writes.
 _MOST_COMPARED_BYTES = 2**16
 # How many objects deep to go; and how deep and wide below an attribute that no code names.
@@ -56,12 +62,13 @@ class _Place:
 class Survey:
     """`found` describes it by value, so an equal replacement is no change. `tripwire` is the quick test."""
 
-    def __init__(self, model: nn.Module, select: Any, reads: Reads) -> None:
+    def __init__(self, model: nn.Module, settings: Any, reads: Reads) -> None:
         self.found: dict[str, list[Any]] = defaultdict(list)
         self._tensors: dict[str, list[Tensor]] = defaultdict(list)
         self.unnamed: set[str] = set()
         """The paths that only a computed name could lead to."""
-        self.tripwire, self._reads = Tripwire(), reads
+        self.tripwire = Tripwire(LAYOUT_AND_FLAG if reads.reads_requires_grad else LAYOUT)
+        self._reads = reads
         self._numpy: Any = sys.modules.get("numpy")
         # Each object is kept, so that its id stays its own.
         self._seen: dict[int, tuple[Any, _Place]] = {}
@@ -70,7 +77,7 @@ class Survey:
         self._add_to_tree(model, "model")
         for module, path in self._tree.values():
             self._own_module(module, _Place(path))
-        self._visit(select, _Place("select"))
+        self._visit(settings, _Place("select and rates"))
         for registered in private.GLOBAL_HOOKS:
             self.tripwire.items(registered)
             # Those of PyTorch's own tools, such as its counter of operations, only look on.
@@ -78,9 +85,10 @@ class Survey:
                 self._visit(hook, _Place("global hooks"))
         for code, table in reads.ran.items():
             self._globals(code, table)
-        if reads.names & {"environ", "getenv"}:
-            variables = sorted(filter(str.isupper, reads.names))
-            self.found["environment"] += [self.tripwire.reading(name, os.environ.get) for name in variables]
+        # Other sizes may read the variables that the code only names.
+        named = filter(str.isupper, reads.names) if reads.names & {"environ", "getenv"} else ()
+        for name in sorted({*named, *reads.environment}):
+            self.found["environment"].append(self.tripwire.reading(name, os.environ.get))
         self.tripwire.set()
         self.found[TENSORS] += self.tripwire.layouts
 
@@ -110,6 +118,7 @@ class Survey:
             # No one else has a snapshot's modules, though they may have what those refer to.
             self.tripwire = Tripwire()
         self.tripwire.items(tables[2])
+        self.tripwire.attribute(module, "__class__")
         for name in private.TABLES + private.HOOKS:
             self.tripwire.entry(attributes, name)
         for table in tables[:2]:
@@ -161,7 +170,8 @@ class Survey:
         self._tensors[place.path].append(tensor)
         is_lifted, is_baked = reads.is_lifted(tensor), reads.is_baked(tensor)
         is_read = is_lifted or id(tensor) in reads.tensors
-        self.found[place.path].append(self.tripwire.reading(tensor, LAYOUT) if is_read else Tensor)
+        layout = self.tripwire.layout
+        self.found[place.path].append(self.tripwire.reading(tensor, layout) if is_read else Tensor)
         if is_lifted or is_baked:
             self.found[TENSORS] += [place.path, id(tensor), self.tripwire.reading(tensor, memory_of)]
         if is_baked:
@@ -179,6 +189,13 @@ class Survey:
         elif isinstance(value, ContextVar):
             self.tripwire.reading(value, lambda variable: id(_current(variable)))
             self._visit(_current(value), place)
+        elif isinstance(value, _VIEWS):
+            self._visit(gc.get_referents(value)[0], place)
+        elif isinstance(value, attrgetter | methodcaller):
+            self.found[place.path].append(repr(value))
+            self._reads.names.update(re.findall(r"\w+", repr(value).partition("(")[2]))
+        elif isinstance(value, threading.local):
+            self._thread_local(value, place)
         elif type(value) in _WRAPPERS:
             for name in _WRAPPERS[type(value)]:
                 self._visit(getattr(value, name), place.at(name))
@@ -190,6 +207,13 @@ class Survey:
         else:
             self._object(value, place)
 
+    def _thread_local(self, value: threading.local, place: _Place) -> None:
+        """Its table is another in each thread, so its attributes are read afresh."""
+        self.tripwire.reading(value, lambda local: len(vars(local)))
+        for name in sorted(vars(value).keys() & self._reads.names):
+            self._visit(self.tripwire.attribute(value, name), place.at(name))
+        self._class(type(value), place)
+
     def _container(self, value: Any, place: _Place) -> None:
         if place.is_named or len(value) <= _UNNAMED_LENGTH:
             self.found[place.path].append(len(value))
@@ -200,6 +224,8 @@ class Survey:
 
     def _object(self, value: Any, place: _Place) -> None:
         cls = type(value)
+        if "__match_args__" in self._reads.names:
+            self._reads.names.update(getattr(cls, "__match_args__", ()))
         slots = [
             x for base in cls.__mro__[:-1] for x in vars(base).values() if type(x) is MemberDescriptorType
         ]
@@ -228,7 +254,7 @@ class Survey:
     def _class(self, cls: type, place: _Place) -> None:
         self.found[place.path].append(cls)
         for base in cls.__mro__:
-            file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+            file = bytecode.file_of(sys.modules.get(base.__module__))
             is_fixed = base.__flags__ & _IMMUTABLE or not bytecode.defines_model(file)
             if is_fixed or base in self._classes:
                 continue
@@ -252,7 +278,7 @@ class Survey:
     def _python_module(self, module: ModuleType, place: _Place) -> None:
         self.found[place.path].append(module.__name__)
         table, here = vars(module), _Place(module.__name__)
-        file, package = table.get("__file__"), module.__name__.partition(".")[0]
+        file, package = bytecode.file_of(module), module.__name__.partition(".")[0]
         is_library = (
             bytecode.is_installed(file) if file else package in {*sys.builtin_module_names, "torch", "numpy"}
         )
@@ -284,11 +310,24 @@ class Survey:
             self._globals(code, function.__globals__)
 
     def _globals(self, code: CodeType, variables: dict[str, Any]) -> None:
-        for name in sorted(bytecode.names(code).globals):
+        names = bytecode.names(code)
+        for name in sorted(names.read if "globals" in names.globals else names.globals):
             table = home_of(name, variables)
             if name in table:
                 place = _Place(f"{table.get('__name__')}.{name}")
                 self._visit(self.tripwire.entry(table, name), place)
+        if not bytecode.is_installed(code.co_filename):
+            for name in _imported(code, variables.get("__package__")):
+                self._visit(self.tripwire.entry(sys.modules, name), _Place(name))
+
+
+def _imported(code: CodeType, package: str | None) -> list[str]:
+    """The loaded modules that it imports as it runs. `import a.b` gives it `a` too."""
+    found = set()
+    for name in bytecode.imports(code):
+        with suppress(ImportError):  # a relative import outside a package
+            found |= {resolve_name(name, package), name.partition(".")[0]}
+    return sorted(name for name in found if name in sys.modules)
 
 
 def _is_pytorchs(hook: Any) -> bool:

@@ -6,12 +6,14 @@ from operator import attrgetter, call, getitem, is_
 from typing import Any
 
 LAYOUT = attrgetter("dtype", "shape", "device")
+LAYOUT_AND_FLAG = attrgetter("dtype", "shape", "device", "requires_grad")
 
 
 class Tripwire:
     """Each method notes one thing, and returns it. Objects are compared by identity."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Callable[[Any], Any] = LAYOUT) -> None:
+        self.layout = layout
         self._entries: tuple[list[Any], list[str]] = [], []
         self._attributes: tuple[list[Any], list[str]] = [], []
         self._readings: tuple[list[Any], list[Any]] = [], []
@@ -79,7 +81,15 @@ class Tripwire:
     def _current_values(self) -> tuple[Any, ...]:
         weights = list(map(getitem, *self._weights))
         sizes, readings = list(map(len, self._sized)), list(map(call, *self._readings))
-        return sizes, readings, list(map(LAYOUT, weights)), len(set(map(id, weights)))
+        return sizes, readings, list(map(self.layout, weights)), _ties(weights)
+
+
+def _ties(weights: list[Any]) -> list[int]:
+    """For each, the last place that holds the same tensor. Empty if none are tied."""
+    if len(set(map(id, weights))) == len(weights):
+        return []
+    last = dict(zip(map(id, weights), range(len(weights)), strict=True))
+    return list(map(last.__getitem__, map(id, weights)))
 
 
 def _append(columns: tuple[list[Any], list[Any]], first: Any, second: Any) -> None:

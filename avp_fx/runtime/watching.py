@@ -24,11 +24,11 @@ class Watch:
         self,
         rehearsal: Rehearsal,
         observation: Observation,
-        select: Any = None,
+        settings: Any = None,
         constants: Collection[Tensor] = (),
         frozen: bool = False,
     ) -> None:
-        self._rehearsal, self._select, self._calls = rehearsal, select, observation.calls
+        self._rehearsal, self._settings, self._calls = rehearsal, settings, observation.calls
         self._reads = Reads(rehearsal.model, observation, constants, frozen)
         self._written: set[str] = set()
         self._stale, self._lock = False, threading.RLock()
@@ -60,15 +60,15 @@ class Watch:
     def _is_idle(self, paths: set[str]) -> bool:
         """Whether a run itself writes to all these paths, and computes the same whatever they hold."""
         clone = self._rehearsal.clone()
-        select = clone.rebound(self._select)
-        before = None if paths <= self._written else Survey(clone.root, select, self._reads)
+        settings = clone.rebound(self._settings)
+        before = None if paths <= self._written else Survey(clone.root, settings, self._reads)
         try:
             is_alike = self._rehearsal.observed(clone).calls == self._calls
         except Exception:  # the next capture reports it
             return False
         if before is not None:
-            self._written |= Survey(clone.root, select, self._reads).writes_since(before)
+            self._written |= Survey(clone.root, settings, self._reads).writes_since(before)
         return is_alike and paths <= self._written
 
     def _surveyed(self) -> Survey:
-        return Survey(self._rehearsal.model, self._select, self._reads)
+        return Survey(self._rehearsal.model, self._settings, self._reads)

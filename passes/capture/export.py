@@ -26,7 +26,7 @@ from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
 from avp_fx.passes.capture.modes import Modes
-from avp_fx.passes.capture.observing import Observation, Rehearsal
+from avp_fx.passes.capture.observing import Observation, Rehearsal, memory_of
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
 from avp_fx.rules.noise import gaussian
 from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
@@ -174,7 +174,7 @@ def capture(
     require_open_draws(module, observation)
     expose_branches(module)
 
-    constants = {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
+    constants = _live(program.constants, observation)
     slots: dict[fx.Node, Slot] = {}
     inputs = list(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     for node, spec in inputs:
@@ -191,6 +191,16 @@ def capture(
             module.graph.erase_node(node)
     used = [table[name] for table, name in slots.values() if table is constants]
     return Captured(module, list(slots.values()), used, templates[0], sample, rehearsal, observation)
+
+
+def _live(constants: dict[str, Any], observation: Observation) -> dict[str, Tensor]:
+    """Export detaches a trainable tensor that it reaches through no module, which would cut its gradient."""
+
+    def view(x: Tensor) -> Any:
+        return memory_of(x) and (x.data_ptr(), x.dtype, x.shape, x.stride())
+
+    trainable = {view(x): x for x in observation.tensors.values() if x.requires_grad and x.is_leaf and view(x)}
+    return {name: trainable.get(view(x), x) for name, x in constants.items() if isinstance(x, Tensor)}
 
 
 def _example(tensor: Tensor) -> Tensor:

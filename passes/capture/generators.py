@@ -39,6 +39,7 @@ _FOREIGN |= {"rand", "randn", "randint", "integers", "permutation", "shuffle", "
 def seeded_states(rehearsal: Rehearsal, observation: Observation) -> frozenset[bytes]:
     """The states from which a generator draws a constant. Raises for noise that no graph can hold."""
     _require_torchs_generators(rehearsal, observation)
+    _require_fresh_draws(rehearsal, observation)
     if not observation.draws:
         return frozenset()
     # A seed that is set late in one run holds for the start of the next.
@@ -51,6 +52,18 @@ def seeded_states(rehearsal: Rehearsal, observation: Observation) -> frozenset[b
             "the same entries. Seed outside the model, or give seeded draws a torch.Generator of their own."
         )
     return frozenset(draw.state for draw in constant)
+
+
+def _require_fresh_draws(rehearsal: Rehearsal, observation: Observation) -> None:
+    """A draw that the model keeps from its first call is a constant, whose value is not yet known."""
+    if not observation.may_keep_a_draw:
+        return
+    first, second = Observation(rehearsal.clone(), rehearsal.function, runs=2).noisy_lines
+    if once := first - second:
+        raise CaptureError(
+            f"The model draws random numbers in its first call only ({next(iter(once))}), so they are no "
+            "noise. Call the model once yourself to fix their values, or have it draw them in every call."
+        )
 
 
 def _require_torchs_generators(rehearsal: Rehearsal, observation: Observation) -> None:

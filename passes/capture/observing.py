@@ -1,6 +1,8 @@
 """Runs the user's code eagerly, and notes the code, tensors and generators that a capture depends on."""
 
+import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -31,6 +33,7 @@ _VALUE_READS = {"tolist", "numpy", "__array", "__dlpack", "equal", "allclose", "
 _VALUE_READS |= {"__bool", "__float", "__int", "__index", "__format"}
 # Any other operator may take a tensor of one entry where it wants a number, which export then keeps.
 _ARITHMETIC = {"add", "sub", "mul", "div", "__rsub", "__rdiv", "__get", "detach", "to", "clone", "copy"}
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
 class Draw(NamedTuple):
@@ -57,7 +60,18 @@ class Observation(EagerRun):
         """Those that do not just continue PyTorch's own stream."""
         self.opaque_draws: dict[str, str] = {}
         """The custom operators that drew noise inside, and the lines that called them."""
+        self.noisy_lines: list[Counter[str]] = [Counter() for _ in range(runs)]
+        """For each run, how often each line drew."""
+        self.environment: set[str] = set()
+        """The environment variables that the user's own code read."""
         self._run = 0
+        self._slots = {
+            id(weight): (id(module), name)
+            for module in clone.originals.values()
+            for table in private.tables(module)[:2]
+            for name, weight in table.items()
+        }
+        self._draws_by_hand = False
         self._places: dict[int, int] = {}
         self._owners: dict[int, list[Tensor]] = {}
         # Held until the run ends, so that their ids stay their own.
@@ -72,6 +86,9 @@ class Observation(EagerRun):
 
         with generators_kept(), _profiled(self._entered):
             self.output = self.run(repeated)
+        tables = (x for module in clone.originals for x in (private.tables(module)[1], vars(module)))
+        kept = {id(x) for table in tables for x in table.values() if isinstance(x, Tensor)}
+        self.may_keep_a_draw = self._draws_by_hand or not kept.isdisjoint(self._places.keys() - self._originals)
         self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
         self._originals, self._places, self._owners = {}, {}, {}
 
@@ -79,6 +96,8 @@ class Observation(EagerRun):
         code = frame.f_code
         if event == "call" and bytecode.defines_model(code.co_filename) and code.co_name != "<module>":
             self.code[code] = original_globals(frame.f_globals)
+        elif event == "call" and code is _READS_ENVIRONMENT and _is_called_by_user(frame):
+            self.environment.add(frame.f_locals["key"])
 
     def seen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # What PyTorch does inside is not the model's code, and is slow to profile.
@@ -116,9 +135,19 @@ class Observation(EagerRun):
             # Export reads through a view, too.
             owners = self._owners.get(memory_of(tensor), ())
             self.numbers.update(id(x) for x in owners if name in _VALUE_READS or not x.requires_grad)
-        return (Tensor, self._places[id(tensor)]) if is_made else (Tensor, str(tensor.shape), tensor.dtype)
+        if is_made:
+            return Tensor, self._places[id(tensor)]
+        return Tensor, str(tensor.shape), tensor.dtype, self._origin(tensor)
+
+    def _origin(self, tensor: Tensor) -> Any:
+        """Tells it from others of its shape. A weight is known by its place, as a graph knows it."""
+        if id(tensor) in self._slots:
+            return self._slots[id(tensor)]
+        return (memory, tensor.storage_offset()) if (memory := memory_of(tensor)) else id(tensor)
 
     def _note_draw(self, generator: torch.Generator | None, is_dropout: bool) -> None:
+        self._draws_by_hand |= not is_dropout
+        self.noisy_lines[self._run][calling_line()] += 1
         if (generator := generator or reseeded_default()) is not None:
             self.draws.append(Draw(state_of(generator), self._run, is_dropout, calling_line()))
 
@@ -130,6 +159,13 @@ def memory_of(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr() if is_plain else 0
     except (RuntimeError, NotImplementedError):  # inside vmap
         return 0
+
+
+def _is_called_by_user(frame: FrameType) -> bool:
+    """Directly, or through functions such as `os.getenv`."""
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        frame = frame.f_back
+    return not bytecode.is_installed(frame.f_code.co_filename)
 
 
 def _is_custom(func: Any) -> bool:
