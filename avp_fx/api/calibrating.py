@@ -1,9 +1,9 @@
 """`calibrate`: fits the size of the uncertainty to labels."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -18,12 +18,14 @@ from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import leaves
 from avp_fx.results.calibration import Calibration
-from avp_fx.results.result import Moments
+from avp_fx.results.result import Moments, concatenated
 from avp_fx.runtime.capturing_module import CapturingModule
 
 # So much of the results is held back, to learn what the labels mean. The rest streams through.
 _MOST_HELD_BYTES = 2**27
 _LEAST_LABELS = 4
+# Small batches of a table are joined up to this many entries, as each step costs as much for few as for many.
+_JOINED_ENTRIES = 2**12
 # Temperatures are exp(_STEP · place), for whole places up to ±_LAST_PLACE: from 1/8,000 to 8,000.
 _STEP, _LAST_PLACE = 0.375, 24
 # A wide prior on the temperature's logarithm. Without it, labels that are all predicted would give 0.
@@ -154,10 +156,27 @@ def _likeliest(error: Tensor, var: Tensor) -> dict[str, Tensor]:
     return {"scale": scale.squeeze(0), "noise_var": (size * (1 - share)).squeeze(0)}
 
 
-def _loss(pair: Labelled, reading: Reading, place: int) -> Tensor:
+def _joined(pairs: Sequence[Labelled], reading: Reading) -> Iterator[tuple[Moments, Tensor]]:
+    """Results and their cleaned labels, in fewer batches."""
+    for shape, group in groupby(pairs, lambda pair: pair.result.shape):
+        alike, is_table = list(group), len(shape) == 2 and reading.axis != 0
+        step = max(1, _JOINED_ENTRIES // max(1, shape.numel())) if is_table else 1
+        for some in (alike[start : start + step] for start in range(0, len(alike), step)):
+            results, labels = [pair.result for pair in some], list(map(reading.cleaned, some))
+            yield (concatenated(results), torch.cat(labels)) if len(some) > 1 else (results[0], labels[0])
+
+
+def _downhill(loss: Callable[[int], float], place: int, step: int, last: int) -> int:
+    """Where the loss stops falling, on the way to `last`."""
+    while place != last and loss(place + step) < loss(place):
+        place += step
+    return place
+
+
+def _loss(result: Moments, labels: Tensor, reading: Reading, place: int) -> Tensor:
     """The batch's negative log-likelihood at one temperature, and the number of labels that it is over."""
-    factor, labels = math.exp(-_STEP * place), reading.cleaned(pair)
-    probs = pair.result.scaled(factor, factor).probs(reading.axis).float()
+    factor = math.exp(-_STEP * place)
+    probs = result.scaled(factor, factor).probs(reading.axis).float()
 
     def surprise(chance: Tensor) -> Tensor:
         return -chance.clamp_min(1e-30).log()
@@ -175,33 +194,38 @@ def _loss(pair: Labelled, reading: Reading, place: int) -> Tensor:
 
 def _temperature(held: Sequence[Labelled], rest: Iterable[Labelled], reading: Reading) -> Tensor:
     """The held batches find its neighbourhood. All then settle it, by a parabola on a log scale."""
+    joined = list(_joined(held, reading))
 
     @cache
     def held_loss(place: int) -> Tensor:
-        return torch.stack([_loss(pair, reading, place) for pair in held]).sum(0)
+        return torch.stack([_loss(*pair, reading, place) for pair in joined]).sum(0)
 
     def penalised(loss: Tensor, place: int) -> float:
         return float(loss[0]) + (_STEP * place / _PRIOR_STD) ** 2 / 2
 
-    centre = min(range(-_LAST_PLACE, _LAST_PLACE + 1, 4), key=lambda at: penalised(held_loss(at), at))
+    # From the hot end, since at the cold one the loss is clamped, and so flat.
+    centre = _downhill(lambda at: penalised(held_loss(at), at), _LAST_PLACE, -4, -_LAST_PLACE)
     later: dict[int, Any] = {}
     for pair in rest:
+        labels = reading.cleaned(pair)
         for place in range(centre - 8, centre + 9):
-            later[place] = later.get(place, 0) + _loss(pair, reading, place)
-    places = list(later or range(centre - 4, centre + 5))
-    totals = [held_loss(place) + later.get(place, 0) for place in places]
-    _require_labels(int(totals[0][1]))
+            later[place] = later.get(place, 0) + _loss(pair.result, labels, reading, place)
+
+    def total(place: int) -> float:
+        return penalised(held_loss(place) + later.get(place, 0), place)
+
+    _require_labels(int((held_loss(centre) + later.get(centre, 0))[1]))
     _require_agreement(*(float(held_loss(place)[0]) for place in (0, centre, _LAST_PLACE)))
-    losses = list(map(penalised, totals, places))
-    best = losses.index(min(losses))
-    if best in (0, len(places) - 1):
+    reach = 8 if later else 4
+    best = _downhill(total, _downhill(total, centre, 1, centre + reach), -1, centre - reach)
+    if abs(best - centre) == reach:
         raise OptionError(
-            f"The best temperature lies beyond {math.exp(_STEP * places[best]):.3g}, where the search ends. "
+            f"The best temperature lies beyond {math.exp(_STEP * best):.3g}, where the search ends. "
             "Shuffle the loader, and check that the output holds the logits of these labels."
         )
-    before, here, after = losses[best - 1 : best + 2]
+    before, here, after = map(total, range(best - 1, best + 2))
     offset = (before - after) / (2 * max(before - 2 * here + after, 1e-12))
-    return torch.tensor(math.exp(_STEP * (places[best] + offset)), dtype=torch.float64, device="cpu")
+    return torch.tensor(math.exp(_STEP * (best + offset)), dtype=torch.float64, device="cpu")
 
 
 def _require_agreement(uncalibrated: float, best: float, guessing: float) -> None:

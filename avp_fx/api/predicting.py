@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from avp_fx.api.batch_roles import Interface
 from avp_fx.api.batching import batches
 from avp_fx.api.labels import IGNORED
+from avp_fx.core.correlation import Correlation
 from avp_fx.core.errors import OptionError
 from avp_fx.core.options import Select
 from avp_fx.core.private import pytree
@@ -91,4 +92,5 @@ def _padded_along(result: Any, axis: int, size: int) -> Any:
         blank = torch.nan if x.is_floating_point() else IGNORED if x.is_signed() else 0
         return x.masked_fill(is_added, blank) if x.shape == longer.shape else x
 
-    return pytree.tree_map(blanked, longer)
+    # A layer's weight or input may have the result's shape by chance.
+    return pytree.tree_map_only(Tensor, blanked, longer, is_leaf=lambda x: isinstance(x, Correlation))

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.entries import (
@@ -90,7 +91,27 @@ class Correlation:
             columns = rows.scatter(cholesky(rows.gather(self.columns).movedim(0, -1)))
         return replace(self, columns=columns, kind="factor")
 
+    def rows_for(self, index: Any, var: Tensor) -> "tuple[Correlation, slice, Any] | None":
+        """Its part for the few rows that an index picks from, those rows, and the index within them."""
+        first, *others = index if isinstance(index, tuple) and index else (index,)
+        is_plain = self.kind != "layer" and self.labels is None and 0 in self.independent
+        if not is_plain or torch.compiler.is_compiling() or type(first) not in (int, slice):
+            return None
+        rows = first if isinstance(first, slice) else slice(first, first + 1 or None)
+        if not 0 < len(var[rows]) < len(var):
+            return None
+
+        def part(stack: Any) -> Any:
+            return stack if stack is None or stack.shape[1] == 1 else stack[:, rows]
+
+        gain = None if self.gain is None else self.gain[rows]
+        few = replace(self, columns=part(self.columns), scales=part(self.scales), gain=gain)
+        return few, rows, (slice(None) if isinstance(first, slice) else 0, *others)
+
     def indexed(self, index: Any, var: Tensor) -> "Correlation":
+        if found := self.rows_for(index, var):
+            few, rows, within = found
+            return few.indexed(within, var[rows])
         gain = None if self.gain is None else self.gain[index]
         if self.kind == "layer":
             places = self._layer(var).located()[index].clone()
@@ -358,22 +379,36 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
 
 
 def _joined_layers(first: Correlation, outputs: Sequence[LayerOutput]) -> Correlation:
-    whole = replace(first, scales=torch.cat([x.layer.noise for x in outputs]))
-    if outputs[0].arrangement.keeps_rows and all(x.places is None for x in outputs):
+    """A smaller input is padded at its ends with entries that have no noise, which changes no output."""
+    shapes = {x.layer.noise.shape[1:] for x in outputs}
+    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+
+    def padded(noise: Tensor) -> Tensor:
+        gaps = [wanted - size for wanted, size in zip(largest, noise.shape[1:], strict=True)]
+        return F.pad(noise, [n for gap in gaps[::-1] for n in (0, gap)]) if any(gaps) else noise
+
+    noise = torch.cat([padded(x.layer.noise) for x in outputs])
+    whole = replace(first, scales=noise)
+    if len(shapes) == 1 and outputs[0].arrangement.keeps_rows and all(x.places is None for x in outputs):
         return whole
-    starts = accumulate((math.prod(x.layer.shape) for x in outputs), initial=0)
-    places = torch.cat([x.located() + start for x, start in zip(outputs, starts, strict=False)])
+    shape = replace(outputs[0].layer, noise=noise).shape
+    numbers = numbered(shape, range(len(shape)), noise.device).split([len(x.layer.noise) for x in outputs])
+    pairs = zip(outputs, numbers, strict=True)
+    places = torch.cat([own[tuple(map(slice, x.layer.shape))].flatten()[x.located()] for x, own in pairs])
     return replace(whole, labels=places[None], independent=())
 
 
 def _same_layer(first: Correlation, other: Correlation) -> bool:
-    """Whether the two differ only in their rows, which are independent."""
+    """Whether the two differ only in their rows, which are independent, and in sizes that can be padded."""
     if first.settings != other.settings or first.scales is None or other.scales is None:
         return False
     has_rows = first.scales.ndim >= first.columns.ndim
     apart = has_rows and -first.scales.ndim not in first.settings[1]
     fixed = zip(*((x.columns, *(x.resampling or ())) for x in (first, other)), strict=False)
-    return apart and first.scales.shape[1:] == other.scales.shape[1:] and all(torch.equal(*x) for x in fixed)
+    # A dense layer with no shared mask loses nothing as a factor.
+    can_pad = any(first.settings[:2]) and not first.resampling and first.scales.ndim == other.scales.ndim
+    fits = can_pad or first.scales.shape[1:] == other.scales.shape[1:]
+    return apart and fits and all(torch.equal(*x) for x in fixed)
 
 
 def _joined_scales(parts: Sequence[Correlation], shapes: Sequence[Sequence[int]]) -> Tensor | None:

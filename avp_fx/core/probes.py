@@ -61,6 +61,11 @@ def normal_points(count: int, dimensions: int, like: Tensor) -> Tensor:
     return _constant_points(count, int(dimensions), like.device, like.dtype)
 
 
+def are_uncorrelated(count: int, dimensions: int) -> bool:
+    """Whether the covariance of so many `normal_points` is exactly the identity."""
+    return 3 * dimensions <= count
+
+
 @torch.compiler.assume_constant_result
 def _constant_points(count: int, dimensions: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     with outside_tracing(), torch.device("cpu"):
@@ -78,7 +83,7 @@ def _normal_points(count: int, dimensions: int) -> Tensor:
     # The first block keeps its order, in which each half or quarter of the points is evenly spread too.
     blocks = [drawn[0], *(block[torch.randperm(count // 2, generator=shuffle)] for block in drawn[1:])]
     half = torch.special.ndtri(torch.cat(blocks, 1).clamp(1e-6, 1 - 1e-6))
-    if 3 * dimensions <= count:
+    if are_uncorrelated(count, dimensions):
         values, vectors = torch.linalg.eigh(half.T @ half / len(half))
         half = half @ (vectors / values.sqrt()) @ vectors.T
     else:

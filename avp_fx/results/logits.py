@@ -17,9 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, from_gram, uncorrelated
+from avp_fx.core.entries import batches as few_at_a_time
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY, diagonal_of, plus, root
 from avp_fx.core.private import hint
+from avp_fx.core.probes import are_uncorrelated, normal_points
 from avp_fx.core.rows import Rows
 from avp_fx.core.skew import Skew, bent, stretch
 
@@ -66,6 +68,8 @@ class _Gaussian(NamedTuple):
     first_class: int
     """Where the variables begin that are their deviations to first order."""
     logits: Map
+    factor: Tensor | None = None
+    """Columns with the very covariance that the points have, if such are known."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +157,12 @@ class Logits:
             matrix = F.pad(matrix, [0, extra] * 2) + noise.diag_embed()
         var = diagonal_of(matrix).movedim(-1, dim)
         others = tuple(axis for axis in range(var.ndim) if axis != dim)
-        correlation = from_gram(matrix, Rows(tuple((n,) for n in var.shape), others))
+        factor = from_gram(matrix, Rows(tuple((n,) for n in var.shape), others)).as_factor(var).columns
+        count, width = self.count(dim), factor.shape[0]
+
+        def batches() -> Iterator[Tensor]:
+            for points in few_at_a_time(normal_points(count, width, var), var.numel()):
+                yield torch.einsum("pr,r...->p...", points, factor)
 
         def logits(values: Tensor) -> Tensor:
             t, own, noise = values.split([1, size, extra], dim + 1)
@@ -161,11 +170,12 @@ class Logits:
             leaning = self.mean.addcmul(loading, bent(t, bend) - t * gain).addcmul(own, gain)
             return leaning + noise if extra else leaning
 
-        return _Gaussian(partial(correlation.deviations, var, dim, self.count(dim)), 1, logits)
+        return _Gaussian(batches, 1, logits, factor if are_uncorrelated(count, width) else None)
 
     def _toward_rivals(self, gaussian: _Gaussian, dim: int, count: int) -> Iterator[Points]:
         held, size = None, self.mean.shape[dim]
-        if torch.compiler.is_compiling() or hint(self.mean.numel()) * count <= _MOST_ENTRIES_HELD:
+        is_small = torch.compiler.is_compiling() or hint(self.mean.numel()) * count <= _MOST_ENTRIES_HELD
+        if gaussian.factor is None and is_small:
             held = list(gaussian.batches())
         rivals = min(_MOST_RIVALS, count // 32)
         while rivals > size - 1:
@@ -182,11 +192,11 @@ class Logits:
 
         # Each variable's covariance with each gap, which the points themselves give for any correlation.
         shared: Any = None
-        for values in held or gaussian.batches():
+        for values in (held or gaussian.batches()) if gaussian.factor is None else [gaussian.factor]:
             shared = plus(
                 shared, torch.stack([(x * values).sum(0) for x in gaps(values, gaussian.first_class)])
             )
-        shared = shared / count
+        shared = shared / count if gaussian.factor is None else shared
         own = gaps(shared, gaussian.first_class)
         std = root(torch.stack([own[j, j] for j in range(rivals)]).clamp_min(0))
         distance = -gaps(self.mean[None], 0)[:, 0].nan_to_num(0, 0, 0) / std

@@ -206,8 +206,7 @@ class Moments(Leaf):
         place = math.ceil((len(self._scores) + 1) * level - 1e-9)
         if place > len(self._scores):
             raise OptionError(
-                f"A conformal interval at level {level} needs more than {len(self._scores)} "
-                "calibration rows."
+                f"A conformal interval at level {level} needs more than {len(self._scores)} calibration rows."
             )
         return self._scores[place - 1]
 
@@ -350,9 +349,16 @@ class Moments(Leaf):
         )
         aleatoric = None if self._aleatoric is None else self._aleatoric[index]
         link = self._link and self._indexed_link(self._link, index)
-        skew = (whole := self._full_skew) and whole.indexed(index)
+        skew = self._indexed_skew(index)
         tally = self._tally and self._tally.indexed(index, self.mean)
         return Moments.trusted(mean, var, correlation, link, aleatoric, self._scores, skew, tally)
+
+    def _indexed_skew(self, index: Any) -> Skew | None:
+        if isinstance(self._skew, Tensor) and (found := self._structure.rows_for(index, self._epistemic)):
+            few, rows, within = found
+            skewness = self._skew.expand(self.shape)[rows]
+            return Skew.of(widened(self.mean[rows]), self._epistemic[rows], few, skewness).indexed(within)
+        return (whole := self._full_skew) and whole.indexed(index)
 
     def _indexed_link(self, link: Link, index: Any) -> Link:
         dim = None if link.dim is None else classification.surviving_axis(self.mean, link.dim, index)

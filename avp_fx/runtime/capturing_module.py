@@ -168,12 +168,16 @@ class CapturingModule(Stored, private.Findable):
         tried = affordable(model, call, getattr(self, "options", None), captured_with)
         modes = self.modes(tried)
         captured = captured_with(modes, call, None if tried is call else tried)
+        frozen = self.snapshot is not None
+        if frozen:
+            # What derives from the weights is cached, so it can carry no gradient.
+            for table, name in captured.slots:
+                table[name] = table[name].detach() if table[name].requires_grad else table[name]
         on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
         compiles = dense and (on_gpu if self.compiles is None else self.compiles)
         program = self.build(captured, call, modes, compiles)
-        frozen = self.snapshot is not None
         settings = self.select, self.rates
         watch = Watch(captured.rehearsal, captured.observation, settings, captured.constants, frozen)
         return _Entry(program, watch, [x.shape for x in call.tensors])

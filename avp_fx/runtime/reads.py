@@ -18,7 +18,11 @@ class Reads:
         self.ran, self.tensors, self.frozen = observation.code, observation.tensors, frozen
         self.numbers, self._lifted = observation.numbers, {memory_of(x) for x in constants}
         self._used, self.environment = observation.used, observation.environment
-        for weight in (*model.parameters(), *model.buffers()):
+        weights = (*model.parameters(), *model.buffers())
+        held = {key for key, x in self.tensors.items() if self.is_lifted(x) or self.is_baked(x)}
+        held.update(map(id, weights))
+        self._origins = {n: origin for n, (key, origin) in enumerate(observation.origins) if key in held}
+        for weight in weights:
             # The graph finds it in the model's tables, and one that is replaced should be freed.
             if not self.is_lifted(weight) and id(weight) not in self.numbers:
                 self.tensors.pop(id(weight), None)
@@ -40,6 +44,10 @@ class Reads:
                 self.computes_names |= bool(found.read & _BY_COMPUTED_NAME)
                 self.reads_requires_grad |= "requires_grad" in found.read
         return code in self.code
+
+    def has_same_origins(self, other: Observation) -> bool:
+        """Whether a run with the same calls also took the same tensors, wherever the graph holds one."""
+        return all(other.origins[place][1] == origin for place, origin in self._origins.items())
 
     def is_lifted(self, tensor: Tensor) -> bool:
         """Whether the graph takes it as a constant of its own."""

@@ -17,7 +17,7 @@ class Watch:
     1. Is every object that was read still the same object? Nearly all calls end here.
     2. If not, are the new ones equal to the old?
     3. If not, and what differs is state that the model writes itself, such as a counter or a log:
-       does an eager run still make the same calls of PyTorch?
+       does an eager run still make the same calls of PyTorch, on the same tensors?
     """
 
     def __init__(
@@ -63,12 +63,12 @@ class Watch:
         settings = clone.rebound(self._settings)
         before = None if paths <= self._written else Survey(clone.root, settings, self._reads)
         try:
-            is_alike = self._rehearsal.observed(clone).calls == self._calls
+            again = self._rehearsal.observed(clone)
         except Exception:  # the next capture reports it
             return False
         if before is not None:
             self._written |= Survey(clone.root, settings, self._reads).writes_since(before)
-        return is_alike and paths <= self._written
+        return again.calls == self._calls and self._reads.has_same_origins(again) and paths <= self._written
 
     def _surveyed(self) -> Survey:
         return Survey(self._rehearsal.model, self._settings, self._reads)

@@ -199,7 +199,9 @@ def _live(constants: dict[str, Any], observation: Observation) -> dict[str, Tens
     def view(x: Tensor) -> Any:
         return memory_of(x) and (x.data_ptr(), x.dtype, x.shape, x.stride())
 
-    trainable = {view(x): x for x in observation.tensors.values() if x.requires_grad and x.is_leaf and view(x)}
+    trainable = {
+        view(x): x for x in observation.tensors.values() if x.requires_grad and x.is_leaf and view(x)
+    }
     return {name: trainable.get(view(x), x) for name, x in constants.items() if isinstance(x, Tensor)}
 
 

@@ -55,7 +55,9 @@ class Observation(EagerRun):
         self.used: set[int] = set()
         """The ids of those that went into more than plain arithmetic, which export always traces."""
         self.calls: list[Any] = []
-        """Two runs with equal calls give the same graph."""
+        """Two runs with equal calls give the same graph, though perhaps of other tensors."""
+        self.origins: list[tuple[int, Any]] = []
+        """For each read of one of `tensors`: its id, and what tells it from others of its shape."""
         self.draws: list[Draw] = []
         """Those that do not just continue PyTorch's own stream."""
         self.opaque_draws: dict[str, str] = {}
@@ -88,7 +90,9 @@ class Observation(EagerRun):
             self.output = self.run(repeated)
         tables = (x for module in clone.originals for x in (private.tables(module)[1], vars(module)))
         kept = {id(x) for table in tables for x in table.values() if isinstance(x, Tensor)}
-        self.may_keep_a_draw = self._draws_by_hand or not kept.isdisjoint(self._places.keys() - self._originals)
+        self.may_keep_a_draw = self._draws_by_hand or not kept.isdisjoint(
+            self._places.keys() - self._originals
+        )
         self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
         self._originals, self._places, self._owners = {}, {}, {}
 
@@ -129,18 +133,17 @@ class Observation(EagerRun):
         is_made = id(tensor) in self._places
         if not is_made:
             self.tensors[id(tensor)] = tensor
+            self.origins.append((id(tensor), self._origin(tensor)))
             self._owners.setdefault(memory_of(tensor), []).append(tensor)
             self.used |= set() if name in _ARITHMETIC else {id(tensor)}
         if name in _VALUE_READS or (name not in _ARITHMETIC and tensor.numel() == 1):
             # Export reads through a view, too.
             owners = self._owners.get(memory_of(tensor), ())
             self.numbers.update(id(x) for x in owners if name in _VALUE_READS or not x.requires_grad)
-        if is_made:
-            return Tensor, self._places[id(tensor)]
-        return Tensor, str(tensor.shape), tensor.dtype, self._origin(tensor)
+        return (Tensor, self._places[id(tensor)]) if is_made else (Tensor, str(tensor.shape), tensor.dtype)
 
     def _origin(self, tensor: Tensor) -> Any:
-        """Tells it from others of its shape. A weight is known by its place, as a graph knows it."""
+        """A weight is known by its place, as a graph knows it."""
         if id(tensor) in self._slots:
             return self._slots[id(tensor)]
         return (memory, tensor.storage_offset()) if (memory := memory_of(tensor)) else id(tensor)

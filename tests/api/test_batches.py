@@ -133,6 +133,65 @@ def test_select_is_given_the_labels_and_the_keys_that_it_names():
         read(net, [X])
 
 
+class Pair(Masked):
+    def forward(self, x, y):
+        return self.body(x - y)
+
+
+class OptionalPair(Masked):
+    def forward(self, x, y=None):
+        return self.body(x if y is None else x - y)
+
+
+class Conditioned(Masked):
+    def forward(self, x, target_embedding=None):
+        return self.body(x if target_embedding is None else x - target_embedding)
+
+
+def test_an_input_with_a_name_like_the_labels_is_still_an_input():
+    for model in (Pair(), OptionalPair()):
+        (found,) = read(model, [{"x": X, "y": MASK, "targets": Y}], needs_labels=True)
+        torch.testing.assert_close([*found.tensors, found.labels], [X, MASK, Y])
+        torch.testing.assert_close(read(model, [{"x": X, "y": MASK}])[0].tensors, [X, MASK])
+    for model in (OptionalPair(), Conditioned()):
+        torch.testing.assert_close(read(model, [(X, MASK)])[0].tensors, [X, MASK])
+    with pytest.raises(avp_fx.OptionError, match="needs labels"):
+        read(Pair(8), [{"x": X, "y": MASK}], needs_labels=True)
+    with pytest.raises(avp_fx.OptionError, match="could be the labels"):
+        read(Conditioned(8), [(X, MASK)])
+
+
+def test_a_keyword_of_select_with_another_name_is_not_given_the_labels():
+    net, scale = avp_fx.transform(mlp(8, 8, 3), select=lambda out, *, scale: out * scale), X[:, :1]
+    torch.testing.assert_close(read(net, [(X, scale)])[0].selected, {"scale": scale})
+    for batch, needs_labels in (((X, Y, scale), False), ((X, Y, scale), True), ((X, Y), True)):
+        with pytest.raises(avp_fx.OptionError, match="select takes scale"):
+            read(net, [batch], needs_labels)
+
+
+def test_a_lone_pair_of_one_dtype_is_not_two_batches():
+    for loader in ((X, X[:, :1]), [X, X[:, :1]]):
+        (found,) = read(mlp(8, 8, 1), loader)
+        torch.testing.assert_close(found.tensors, [X])
+    with pytest.raises(avp_fx.OptionError, match="could be one batch"):
+        read(mlp(8, 8, 8), (X, MASK))
+    assert len(read(mlp(8, 8, 8), [X, MASK])) == len(read(mlp(8, 8, 3), (X, MASK))) == 2
+
+
+@torch.no_grad()
+def test_padded_maps_keep_the_correlations_of_their_positions():
+    model = nn.Sequential(nn.Dropout(0.3), nn.Conv1d(4, 4, 3)).train()
+    parts = [torch.randn(2, 4, length) for length in (200, 202)]
+    joined = avp_fx.predict(avp_fx.transform(model), parts, progress=False)
+    assert joined.sample(2)[:, :2, :, 198:].isnan().all()
+    for row, x in ((1, parts[0][1]), (2, parts[1][0])):
+        slope = torch.func.jacrev(lambda x: model[1](x)[0, 194:198])(x)
+        columns = (slope * x * (0.3 / 0.7) ** 0.5).flatten(1)
+        wanted, end = columns @ columns.T, joined[row, 0, 194:198]
+        torch.testing.assert_close(end.covariance(), wanted)
+        assert (end.sample(4000).T.cov() - wanted).abs().max() < 5 * wanted.max() * (2 / 4000) ** 0.5
+
+
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(-1)])
 @torch.no_grad()
 def test_outputs_of_unlike_lengths_are_padded_and_keep_their_correlations(ending):

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
+from avp_fx.core.correlation import from_gram
+from avp_fx.core.rows import Rows
 from avp_fx.results.result import concatenated
 from tests.oracles import Function, mlp, tiled
 
@@ -206,3 +208,15 @@ def test_check_measures_a_classifiers_information(classifier, monkeypatch):
     squares = [relative_error(information(group), wanted) ** 2 for group in groups]
     assert (sum(squares) / len(squares)) ** 0.5 == pytest.approx(report.info_err, rel=0.3)
     assert report.info_worth < report.worth / 3 and "info_worth" in str(report)
+
+
+@pytest.mark.parametrize("index", [-1, (2, slice(1, 3)), slice(1, 6, 2), (slice(2, 4), [0, 0, 2])])
+def test_a_few_rows_are_what_they_would_be_among_all(index):
+    factor = torch.randn(6, 4, 4)
+    gram, mean = factor @ factor.mT, torch.randn(6, 4)
+    correlation = from_gram(gram, Rows(((6,), (4,)), (0,)))
+    whole = avp_fx.Moments.trusted(mean, gram.diagonal(0, 1, 2), correlation, skew=torch.rand(6, 1))
+    # An index of tensors takes no short cut.
+    wanted, found = whole[torch.arange(6)][index], whole[index]
+    torch.testing.assert_close(found.covariance(), wanted.covariance())
+    torch.testing.assert_close(found.probs(None), wanted.probs(None))

@@ -1,9 +1,14 @@
 """Whatever a capture read is followed, and what it did not read costs no new capture."""
 
 import functools
+import operator
+import os
+import sys
+import threading
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
-from types import SimpleNamespace
+from pathlib import Path
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,7 +114,89 @@ def outside_module():
     return Function(lambda _, x: outside(x)), lambda _: setattr(outside[0], "negative_slope", 0.5)
 
 
+def matched(by_position):
+    def gain(self):
+        match self.held:
+            case Slotted(value) if by_position:
+                return value
+
+    def by_keyword(self):
+        match self.held:
+            case SimpleNamespace(factor=value):
+                return value
+
+    held = Slotted() if by_position else SimpleNamespace(factor=1.0)
+    model = scaled(gain if by_position else by_keyword, held=held)
+    return model, lambda _: setattr(held, "gain" if by_position else "factor", 2.0)
+
+
+def imported():
+    settings = sys.modules["watched_settings"] = ModuleType("watched_settings")
+    settings.__file__, settings.FACTOR = Path("watched_settings.py"), 1.0
+
+    def gain(_):
+        from watched_settings import FACTOR
+
+        return FACTOR
+
+    return scaled(gain), lambda _: setattr(settings, "FACTOR", 2.0)
+
+
+def viewed(view, read):
+    table = {"a": 1.0}
+    return attribute(view(table), read, lambda _: table.update(a=2.0))
+
+
+def by_getter():
+    held, get = SimpleNamespace(factor=1.0), operator.attrgetter("factor")
+    return scaled(lambda _: get(held)), lambda _: setattr(held, "factor", 2.0)
+
+
+def environment(key="watched_gain"):
+    return scaled(lambda _: float(os.getenv(key, "1"))), lambda patch: patch.setenv(key, "2")
+
+
+def changed_by(model, change):
+    return model, lambda _: change(model)
+
+
+def counted_choice():
+    def forward(self, x):
+        self.calls += 1
+        return self.heads[self.calls > 5](x)
+
+    model = Function(forward, calls=0, heads=nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]))
+    return model, lambda _: [model(X) for _ in range(6)]
+
+
+def tied_anew():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    spare, model[1].weight = model[1].weight, model[0].weight
+
+    def change(_):
+        model[1].weight, model[2].weight = spare, model[0].weight
+
+    return model, change
+
+
 CHANGES = {
+    "a pattern by position": lambda: matched(True),
+    "a pattern by keyword": lambda: matched(False),
+    "an import": imported,
+    "a proxy": lambda: viewed(MappingProxyType, lambda x: x["a"]),
+    "a view": lambda: viewed(dict.values, sum),
+    "an attrgetter": by_getter,
+    "a thread's own": lambda: attribute(
+        threading.local(), lambda x: getattr(x, "gain", 1.0), lambda x: setattr(x, "gain", 2.0)
+    ),
+    "the environment": environment,
+    "globals()": lambda: (scaled(lambda _: globals()["GAIN"]), lambda x: x.setitem(globals(), "GAIN", 2.0)),
+    "a new class": lambda: changed_by(nn.Tanh(), lambda x: setattr(x, "__class__", nn.Sigmoid)),
+    "requires_grad": lambda: changed_by(
+        scaled(lambda self: 1 + self.w.requires_grad, w=nn.Parameter(X)), lambda x: x.requires_grad_(False)
+    ),
+    "a counter that chooses a head": counted_choice,
+    "other ties": tied_anew,
     "nested containers": lambda: attribute(
         [{"a": [1.0]}], lambda x: x[0]["a"][0], lambda x: x[0]["a"].insert(0, 2)
     ),
@@ -174,6 +261,33 @@ def test_a_tensor_that_select_reads_is_followed(frozen):
     assert frozen or net.plan is plan
     weights = torch.tensor([1.0, 0.0])
     torch.testing.assert_close(net(X).var, X[:, 0].square())
+
+
+def test_rates_that_change_in_place():
+    net = avp_fx.transform(nn.Sequential(nn.Dropout(0.1)), rates={"0": 0.2}, example_inputs=X)
+    net.rates["0"] = 0.5
+    torch.testing.assert_close(net(X).var, X.square())
+
+
+def test_a_trainable_tensor_outside_the_model_gets_its_gradient():
+    weights = nn.Parameter(torch.tensor([2.0, -1.0]))
+    net = avp_fx.transform(nn.Dropout(0.5), select=lambda y: y @ weights)
+    net(X).var.sum().backward()
+    torch.testing.assert_close(weights.grad, 2 * weights.detach() * X.square().sum(0))
+    assert not net.freeze()(X).var.requires_grad
+
+
+@pytest.mark.parametrize("draw", [torch.randn_like, F.dropout])
+def test_a_draw_that_the_model_keeps_is_no_noise(draw):
+    def forward(self, x):
+        self.kept = draw(torch.ones(2)) if self.kept is None else self.kept
+        return F.dropout(x + self.kept)
+
+    model = Function(forward, kept=None)
+    with pytest.raises(avp_fx.CaptureError, match="first call only"):
+        avp_fx.transform(model)(X)
+    model(X)
+    torch.testing.assert_close(avp_fx.transform(model)(X).var, (X + model.kept).square())
 
 
 def test_a_number_from_a_tensor_that_the_graph_holds_too():
