@@ -147,7 +147,7 @@ def _mentions_labels(name: str) -> bool:
 
 
 def _is_input_after_all(interface: Interface, items: Items, key: Any, without: Roles, given: Roles) -> bool:
-    """Whether an item with a name for labels can be none, and the model computes its usual outputs from it."""
+    """Whether an item that is named as labels does not fit the outputs, and does change them."""
     if not isinstance(items[key], Tensor):
         return False
     before = interface.tried(*interface.arguments(without, items))

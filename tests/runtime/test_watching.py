@@ -132,7 +132,7 @@ def matched(by_position):
 
 def imported():
     settings = sys.modules["watched_settings"] = ModuleType("watched_settings")
-    settings.__file__, settings.FACTOR = Path("watched_settings.py"), 1.0
+    settings.FACTOR = 1.0
 
     def gain(_):
         from watched_settings import FACTOR
@@ -261,6 +261,15 @@ def test_a_tensor_that_select_reads_is_followed(frozen):
     assert frozen or net.plan is plan
     weights = torch.tensor([1.0, 0.0])
     torch.testing.assert_close(net(X).var, X[:, 0].square())
+
+
+def test_a_module_whose_file_is_a_path(monkeypatch):
+    monkeypatch.setitem(globals(), "__file__", Path(__file__))
+    this = sys.modules[__name__]
+    rehearsal = Rehearsal(
+        scaled(lambda self: self.held.gain * this.GAIN, held=Slotted()), (), on_copies((X,), {})
+    )
+    assert not Watch(rehearsal, rehearsal.observed()).changed()
 
 
 def test_rates_that_change_in_place():
