@@ -40,7 +40,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
 }
-_VIEWS = (MappingProxyType, type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.values()), type({}.items()))
 # A tensor that is larger, or on a GPU, is compared by its count of writes.
 _MOST_COMPARED_BYTES = 2**16
 # How many objects deep to go; and how deep and wide below an attribute that no code names.
