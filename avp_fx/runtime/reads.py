@@ -17,14 +17,18 @@ class Reads:
     ) -> None:
         self.ran, self.tensors, self.frozen = observation.code, observation.tensors, frozen
         self.numbers, self._lifted = observation.numbers, {memory_of(x) for x in constants}
-        self._used = observation.used
-        for weight in (*model.parameters(), *model.buffers()):
+        self._used, self.environment = observation.used, observation.environment
+        weights = (*model.parameters(), *model.buffers())
+        held = {key for key, x in self.tensors.items() if self.is_lifted(x) or self.is_baked(x)}
+        held.update(map(id, weights))
+        self._origins = {n: origin for n, (key, origin) in enumerate(observation.origins) if key in held}
+        for weight in weights:
             # The graph finds it in the model's tables, and one that is replaced should be freed.
             if not self.is_lifted(weight) and id(weight) not in self.numbers:
                 self.tensors.pop(id(weight), None)
         self.names: set[str] = {"forward", "__call__"}
         self.written: set[str] = set()
-        self.computes_names = False
+        self.computes_names = self.reads_requires_grad = False
         self.code: set[CodeType] = set()
         for code in self.ran:
             self.follows(code)
@@ -36,10 +40,14 @@ class Reads:
             self.code.add(code)
             self.names |= found.read
             self.written |= found.written
-            self.computes_names |= bytecode.is_users(code.co_filename) and bool(
-                found.read & _BY_COMPUTED_NAME
-            )
+            if bytecode.is_users(code.co_filename):
+                self.computes_names |= bool(found.read & _BY_COMPUTED_NAME)
+                self.reads_requires_grad |= "requires_grad" in found.read
         return code in self.code
+
+    def has_same_origins(self, other: Observation) -> bool:
+        """Whether a run with the same calls also took the same tensors, wherever the graph holds one."""
+        return all(other.origins[place][1] == origin for place, origin in self._origins.items())
 
     def is_lifted(self, tensor: Tensor) -> bool:
         """Whether the graph takes it as a constant of its own."""
