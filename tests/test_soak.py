@@ -30,8 +30,6 @@ def test_random_trained_models():
     ratios, shifts, replaced = torch.tensor(list(answered.values())).T
     factors, shares = ratios.maximum(1 / ratios), torch.tensor([0.5, 0.9, 1.0])
     print(f"\nrefused: {sorted(outcomes.keys() - answered.keys())}; plans replaced: {replaced.sum():.0f}")
-    print(
-        f"median, 90 %, worst: deviation {factors.quantile(shares)}, mean {shifts.quantile(shares)}"
-    )
+    print(f"median, 90 %, worst: deviation {factors.quantile(shares)}, mean {shifts.quantile(shares)}")
     assert {seed: found for seed, found in answered.items() if not 1 / 1.5 <= found[0] <= 1.5} == {}
     assert len(answered) >= 0.97 * MODELS

@@ -184,6 +184,9 @@ def integrated(function: Map, mean: Tensor, var: Tensor, points: int, one_signed
     A function with a pole or an edge at zero (`one_signed`) sees x as log-normal, which stays on its side.
     """
     z, weights = _grid(points, mean)
+    if one_signed:
+        # No gradient passes at the edge, as none does for a norm.
+        mean, var = (x.masked_fill(mean == 0, 0) for x in torch.broadcast_tensors(mean, var))
     std, centre = root(var), function(mean)
     if one_signed:
         width = root((var / (mean.square() + TINY)).log1p())
@@ -197,4 +200,8 @@ def integrated(function: Map, mean: Tensor, var: Tensor, points: int, one_signed
     resolution = 1000 * torch.finfo(mean.dtype).eps
     resolved = (std > resolution * mean.abs() + 1e-12) & (power > (resolution * centre).square())
     fresh = (power - shift.square() - regression.square() * var).clamp_min(0)
-    return centre + shift, torch.where(resolved, regression, derivative(function, mean)), fresh * resolved
+    # At the edge itself the derivative is infinite, and there is no noise for it to multiply.
+    tangent = (
+        derivative(function, mean).nan_to_num(math.nan, 0, 0) if one_signed else derivative(function, mean)
+    )
+    return centre + shift, torch.where(resolved, regression, tangent), fresh * resolved

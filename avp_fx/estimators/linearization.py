@@ -65,5 +65,7 @@ class Conditioning:
         slope = 1 + linear.gain * self.shifts[n]
         if self.weights is not None:
             slope = unless_rounding(slope, 1.0)
-        given = replace(given, mean=mean * slope, push=lambda d: d * slope, spread=lambda v: v * slope.square())
+        given = replace(
+            given, mean=mean * slope, push=lambda d: d * slope, spread=lambda v: v * slope.square()
+        )
         return given if self.weights is None else replace(given, noise=None, fresh=None)

@@ -167,13 +167,15 @@ def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
 
 def _ratio_by_level(seen: Tensor, diagonal: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Quiet and busy parts of a map differ in their correlations, so the ratio is regressed on the level."""
-    typical = diagonal.mean(axes, keepdim=True) + TINY
-    level, inverse = diagonal / (diagonal + typical), 1 / (diagonal + heuristics.QUIET_LEVEL * typical)
-    weights, ratios = diagonal * inverse, seen * inverse
-    total = weights.mean(axes, keepdim=True) + TINY
+    # The floors keep gradients finite in a channel that has no variance.
+    typical = diagonal.mean(axes, keepdim=True).clamp_min(1e-20)
+    relative = diagonal / typical
+    level, quiet = relative / (relative + 1), relative + heuristics.QUIET_LEVEL
+    weights, ratios = relative / quiet, seen / typical / quiet
+    total, overall = (x.mean(axes, keepdim=True).clamp_min(1e-6) for x in (weights, ratios))
     level = level - (weights * level).mean(axes, keepdim=True) / total
     spread = (weights * level.square()).mean(axes, keepdim=True) / total + heuristics.LEAST_LEVEL_SPREAD
-    slope = (ratios * level).mean(axes, keepdim=True) / (ratios.mean(axes, keepdim=True) + TINY) / spread
+    slope = (ratios * level).mean(axes, keepdim=True) / overall / spread
     return (1 + slope * level).clamp_min(heuristics.LEAST_SHARE_LEFT)
 
 

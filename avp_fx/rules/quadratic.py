@@ -29,6 +29,7 @@ from avp_fx.rules.step import Random, Step, aligned, lifted, with_defaults
 # Where noise leaves less of a unit vector's mean than this, its length is no longer a small correction.
 _LEAST_SQUARED_LENGTH = 0.5
 # Of a Gaussian's variance of |δ|², what no estimate of the masks' cumulants may take away.
+# Nor may one add more than its inverse.
 _LEAST_SHARE = 0.05
 # A larger floor under a norm shows in the result.
 LARGEST_IDLE_FLOOR = 1e-6
@@ -124,7 +125,8 @@ def _squared_noise(x: Random, axes: list[int]) -> tuple[Tensor, Tensor]:
     var, lean = _second_order_variance(x, x, axes, x.var), x.known.lean
     if lean is None or axes != [-1] or x.first_order:
         return torch.zeros_like(var), var
-    var = torch.maximum(var + total(lean.fourth), var * _LEAST_SHARE)
+    # Where the operand's terms cancel, as in a vector's distance from itself, their cumulants do too.
+    var = (var + total(lean.fourth)).clamp(var * _LEAST_SHARE, var / _LEAST_SHARE)
     along = root(x.mapped_var(lambda d: total(x.mean * d), lambda v: total(x.mean.square() * v)))
     most = root(var * (1 - _LEAST_SHARE))
     explained = (total(lean.third * x.mean) / along).clamp(-most, most)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from avp_fx.core.numerics import TINY
 from avp_fx.estimators.belief import Jump
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.registry import rule
@@ -25,12 +24,12 @@ from avp_fx.rules.step import Random, Step, aligned
 _HEAVY_ENTRIES, _HEAVY_CHANNELS, _HEAVY_IN_A_SUM = 2, 4, 1
 
 
-@torch.library.custom_op("avp_fx::normalise", mutates_args=())
-def normalise(x: Tensor, axes: Sequence[int], eps: float, centre: bool) -> Tensor:
+def normalised(x: Tensor, axes: Sequence[int], eps: float, centre: bool) -> Tensor:
     x = x - x.mean(list(axes), keepdim=True) if centre else x
     return x * (x.square().mean(list(axes), keepdim=True) + eps).rsqrt()
 
 
+normalise = torch.library.custom_op("avp_fx::normalise", normalised, mutates_args=())
 normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
 NORMALISE = torch.ops.avp_fx.normalise.default
 
@@ -83,7 +82,7 @@ def _normalise(x: Random, axes: Sequence[int], eps: float, centre: bool) -> Step
         radial = x.var * y / group.size if radial is None else radial
         jump = None if x.first_order else x.known.jump
         if jump is not None and (len(axes) == 1 or not set(axes).isdisjoint(jump.shared)):
-            return _by_cases(x, jump, group, (y, scale, radial), noise / (total + TINY))
+            return _by_cases(x, jump, group, (y, scale, radial), noise / (total + _negligible(scale)))
         return Linearization(
             y + group.pulled_in(y, scale.square() * radial),
             lambda d: scale * group.projected(y, d),
@@ -91,6 +90,11 @@ def _normalise(x: Random, axes: Sequence[int], eps: float, centre: bool) -> Step
         )
 
     return Step("nonlinear", [aligned(x, axes)], linearize)
+
+
+def _negligible(scale: Tensor) -> Tensor:
+    """A variance that a group does not feel, and that a gradient can still be divided by."""
+    return 1e-12 / scale.detach().square()
 
 
 def _heaviest(jump: Jump, group: _Group) -> Tensor:
@@ -123,15 +127,15 @@ def _by_cases(x: Random, jump: Jump, group: _Group, fitted: Sequence[Tensor], ap
     variances = jump.rest_given(moves, rest)
     outputs, scales = group.standardised(x.mean + moves * jump.loading, average(variances) * apart)
 
-    mean = (weights * outputs).sum(0)
+    mean, least = (weights * outputs).sum(0), _negligible(scale)
     deviations, scaled = outputs - mean, scales * variances
-    slope = ((weights * scaled).sum(0) + scale * TINY) / (rest + TINY)
+    slope = ((weights * scaled).sum(0) + scale * least) / (rest + least)
     secants = torch.stack([(weights * value * deviations).sum(0) for value in values.unbind(1)])
     tangents = group.projected(y, slope * loadings)
     # The best estimate of each mask's standardised value, from a deviation of its entries.
     energy = average(loadings.square())
-    blur = average(loadings.square() * rest) / (group.size * energy + TINY)
-    readers, bends = loadings / (energy + blur + TINY), secants - tangents
+    blur = average(loadings.square() * rest) / (group.size * energy + least)
+    readers, bends = loadings / (energy + blur + least), secants - tangents
     overlaps = group.projected(y, slope * readers * rest)
 
     def push(d: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.editing import copied, is_random, origin_name, site_name, whereabouts
 from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
+from avp_fx.passes.plan.planner import Decision
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
 from avp_fx.runtime.capturing_module import capturing
@@ -31,6 +32,8 @@ from avp_fx.runtime.verification.verdict import verified
 _SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, torch.ops.aten.linalg_qr.default: gram_schmidt}
 
 
+# Inputs on which nothing varies, such as zeros or NaN, leave verification to so many later calls.
+_MOST_IDLE_TRIALS = 4
 Run = Callable[[Sequence[Tensor]], Any]
 
 
@@ -45,7 +48,7 @@ class Propagator:
             x.is_meta or private.is_fake(x) for x in (*call.tensors, *state.captured.weights())
         )
         self._unverified = call.tensors if state.options.verifies and has_values else None
-        self._refusal = ""
+        self._refusal, self._idle_trials = "", 0
 
     def _adopt(self, state: Compilation) -> None:
         self.state, self._runner = state, Runner(state, self._compiles)
@@ -56,22 +59,24 @@ class Propagator:
         """Once: on a call and its results, or else on the call that was captured."""
         with capturing():
             if self._unverified is not None:
-                self._refusal = self._verdict(self._unverified if tensors is None else tensors, results)
-                self._unverified = None
+                self._settle(self._unverified if tensors is None else tensors, results)
         if self._refusal:
             raise AccuracyError(self._refusal)
 
-    def _verdict(self, tensors: Sequence[Tensor], results: Any) -> str:
+    def _settle(self, tensors: Sequence[Tensor], results: Any) -> None:
+        decision: Decision | None = self.state.decision
         try:
             with private.no_autocast():
                 decision = verified(self.state, self._sample, tensors, results)
         except AccuracyError as error:
-            return str(error)
-        if decision is not self.state.decision:
+            self._refusal = str(error)
+        if decision is not None and decision is not self.state.decision:
             state = copy.copy(self.state)
             state.decision, state.bfloat16 = decision, False
             self._adopt(run_passes(state, start="rewrite"))
-        return ""
+        self._idle_trials += decision is None
+        if decision is not None or self._idle_trials == _MOST_IDLE_TRIALS:
+            self._unverified = None
 
     @cached_property
     def plan(self) -> Plan:
@@ -110,7 +115,8 @@ class Propagator:
                 return settled[0](tensors)
             results = results_of(tensors)
             self.verify(tensors, results)
-            settled.append(self.for_shapes(tensors))
+            if self._unverified is None:
+                settled.append(self.for_shapes(tensors))
             return state.captured.output.filled(results) if state is self.state else settled[0](tensors)
 
         return first

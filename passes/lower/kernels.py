@@ -151,7 +151,20 @@ def _scatter(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
     return restored(base.scatter(order.index(dim % base.ndim), index, values), order)
 
 
+def _silu_slope(cotangent: Tensor, x: Tensor) -> Tensor:
+    """PyTorch's kernels for this and the next have no derivative, which training needs."""
+    gate = x.sigmoid()
+    return cotangent * gate * (1 + x * (1 - gate))
+
+
+def _mish_slope(cotangent: Tensor, x: Tensor) -> Tensor:
+    gate = torch.nn.functional.softplus(x).tanh()
+    return cotangent * (gate + x * x.sigmoid() * (1 - gate.square()))
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
+    aten.silu_backward.default: _silu_slope,
+    aten.mish_backward.default: _mish_slope,
     aten.cat.default: _cat,
     aten.sum.dim_IntList: _sum,
     aten.constant_pad_nd.default: _pad,

@@ -13,7 +13,7 @@ from avp_fx.rules.activations import HOMOGENEOUS
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.noise import DROP, drop
 from avp_fx.rules.selecting import MAX_POOLS
-from avp_fx.rules.standardising import NORMALISE
+from avp_fx.rules.standardising import NORMALISE, normalised
 
 _RESHAPES = aten.view.default, aten.reshape.default
 _POOLS = {**MAX_POOLS, aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
@@ -52,7 +52,9 @@ def _sunk(node: fx.Node, user: fx.Node, through_curves: bool) -> fx.Node | None:
     if through_curves and _is_norm_of_one_mask(node, user):
         # A dropped group stays zero, and a kept one loses its scale.
         scaled = emit(user, lambda t, k: t / k.clamp_min(1e-12).to(t.dtype), x, keep)
-        lower = dropped(emit(user, lambda t, k: t * k.to(t.dtype), applied(scaled), keep), value(user))
+        # Before any noise, nothing would lower the operator that has the rule.
+        kept = applied(scaled) if editing.is_random(x) else emit(user, normalised, scaled, *user.args[1:])
+        lower = dropped(emit(user, lambda t, k: t * k.to(t.dtype), kept, keep), value(user))
         replace(user, lower)
         return lower
     path = _path_to_curve(user, through_curves)

@@ -6,9 +6,23 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core.private import expression
-from avp_fx.passes.editing import arguments, aten, emit, is_random, replace, value
+from avp_fx.passes.editing import (
+    arguments,
+    aten,
+    emit,
+    families,
+    family,
+    is_random,
+    only_user,
+    provenance,
+    replace,
+    value,
+)
 from avp_fx.rules.affine import reduced_axes
+from avp_fx.rules.noise import UNIFORM, uniform
 from avp_fx.rules.standardising import normalise
+
+_REARRANGES = families("view reshape unsqueeze squeeze permute transpose t")
 
 
 def one_pick_per_row(node: fx.Node) -> None:
@@ -28,6 +42,16 @@ def one_pick_per_row(node: fx.Node) -> None:
         return x.gather(1, index.expand(x.shape[0], 1, *x.shape[2:])).squeeze(1)
 
     replace(node, emit(node, gathered, x, indices[1]))
+
+
+def draw_in_place(node: fx.Node) -> None:
+    """A uniform draw that is only rearranged is a uniform draw, whose chain can then be integrated."""
+    drawn: Any = node.args[0] if family(node) in _REARRANGES else None
+    if drawn is not None and drawn.target == UNIFORM and only_user(drawn) is node:
+        move = aten.reshape.default if family(node) == aten.view else node.target
+        like = emit(node, lambda x: x.new_empty(x.shape), drawn.args[0])
+        node.meta.update(provenance(drawn))
+        replace(node, emit(node, uniform, emit(node, move, like, *node.args[1:])))
 
 
 def rms_norms(node: fx.Node) -> None:

@@ -40,6 +40,8 @@ _HOLD_A_NORM = aten.norm.ScalarOpt_dim, aten.linalg_norm.default
 
 def squares(node: fx.Node) -> None:
     """x · x and square(x), as a power."""
+    if not isinstance(value(node), Tensor) or not value(node).is_floating_point():
+        return
     if node.target == aten.square.default or (
         node.target == aten.mul.Tensor and node.args[0] is node.args[1]
     ):

@@ -27,6 +27,7 @@ from avp_fx.passes.editing import (
 )
 from avp_fx.rules.affine import reduced_axes
 from avp_fx.rules.normalising import group_softmax
+from avp_fx.rules.quadratic import LARGEST_IDLE_FLOOR
 from avp_fx.rules.ratio import ratio
 
 _MOVES = families(
@@ -36,11 +37,46 @@ _MOVES |= families("transpose t permute to select slice repeat index index_selec
 _FLOORS = families("add clamp clamp_min")
 _MASKS = families("mul masked_fill where")
 _SCATTERS = families("scatter_add index_add scatter_reduce")
+_TOTALS = families("sum mean linalg_vector_norm")
 _SUMS = _SCATTERS | families("sum mean cumsum")
 _FACTORIES = families("zeros ones full arange new_zeros new_ones new_full zeros_like ones_like full_like")
-_FACTORIES |= families("scalar_tensor log add cat")
+_FACTORIES |= families("scalar_tensor log add cat remainder")
+# Their level, and how far one stands out. The extremes show floors, clamps and shifts that groups share.
+_TEST_LOGITS = (0.0, 0.0), (-6.0, 0.0), (-60.0, 0.0), (0.0, 40.0)
 _FAR_BELOW = -1e30
 _SAME_VALUES: dict[Any, Any] = {aten.view.default: aten.reshape.default}
+
+
+def common_spellings(node: fx.Node) -> None:
+    """A product with a reciprocal as a division, and an accumulating `index_put` as an `index_add`."""
+    if node.target == aten.mul.Tensor and all(map(is_random, node.args)):
+        factors: Any = node.args
+        for x, inverse in (factors, factors[::-1]):
+            # Python's 1 / b arrives as the reciprocal times 1.
+            inverse = inverse.args[0] if family(inverse) == aten.mul and inverse.args[1] == 1 else inverse
+            is_power = inverse.target == aten.pow.Tensor_Scalar and inverse.args[1] == -1
+            if inverse.target == aten.reciprocal.default or is_power:
+                return replace(node, emit(node, torch.div, x, inverse.args[0]))
+    elif node.target == aten.index_put.default and node.args[3:] == (True,):
+        base, (index, *others), added = value(node.args[:3])
+        is_plain = not others and index is not None and index.ndim == 1 and index.dtype == torch.long
+        if (
+            is_plain
+            and str(added.shape[1:]) == str(base.shape[1:])
+            and hint(added.shape[0]) == hint(index.shape[0])
+        ):
+            replace(node, emit(node, lambda b, i, v: b.index_add(0, i[0] % b.shape[0], v), *node.args[:3]))
+    return None
+
+
+def two_way_softmaxes(node: fx.Node) -> None:
+    """exp a / (exp a + exp b) = sigmoid(a − b)."""
+    operands: Any = node.args if node.target == aten.div.Tensor else (None, None)
+    own, total = operands
+    if is_random(total) and total.target == aten.add.Tensor and not total.kwargs and own in total.args:
+        powers = own, total.args[total.args[0] is own]
+        if all(getattr(x, "target", None) == aten.exp.default for x in powers):
+            replace(node, emit(node, lambda a, b: (a - b).sigmoid(), *(x.args[0] for x in powers)))
 
 
 def softmaxes(node: fx.Node) -> None:
@@ -48,11 +84,11 @@ def softmaxes(node: fx.Node) -> None:
         return None
     total: Any = node.args[1]
     floor = 0.0
-    while family(total) in _MOVES or (family(total) in _FLOORS and isinstance(total.args[1], float)):
+    while family(total) in _MOVES or _is_floor(total):
         floor, total = floor if family(total) in _MOVES else total.args[1], total.args[0]
-    if family(total) not in {aten.sum, *_SCATTERS} or floor < 0:
+    if family(total) not in _TOTALS | _SCATTERS:
         return None
-    weights = total.args[0 if family(total) == aten.sum else 3]
+    weights = total.args[3 if family(total) in _SCATTERS else 0]
     if not is_random(weights) or (power := _exponential(weights)) is None or not value(weights).ndim:
         return None
     exponent: Any = power.args[0]
@@ -99,6 +135,13 @@ def log_sums(node: fx.Node) -> None:
             replace(node, emit(node, torch.logsumexp, logits, axes, named.get("keepdim", False)))
 
 
+def _is_floor(node: fx.Node) -> bool:
+    """A number that is added, or a clamp that is low enough to be taken for one."""
+    number = node.args[1] if family(node) in _FLOORS else None
+    most = math.inf if family(node) == aten.add else LARGEST_IDLE_FLOOR
+    return isinstance(number, int | float) and 0 <= number <= most
+
+
 def _exponential(node: fx.Node) -> fx.Node | None:
     """The exp that `node` is, up to fixed masks."""
     while family(node) in _MASKS and len(varying := list(filter(is_random, node.all_input_nodes))) == 1:
@@ -137,9 +180,14 @@ def _leads_to(node: fx.Node, end: fx.Node) -> bool:
 
 def _shares(at: fx.Node, logits: fx.Node, total: fx.Node, extra: float | None) -> fx.Node | None:
     """The softmax over what `total` sums, with one more logit in each group if there is an `extra`."""
-    if family(total) == aten.sum:
+    if family(total) in _TOTALS:
         axes = reduced_axes(value(logits), arguments(total).get("dim"))
-        return emit(at, lambda z: _along(z, axes, extra), logits)
+        if family(total) != aten.mean:
+            return emit(at, lambda z: _along(z, axes, extra), logits)
+        count = math.prod(int(value(logits).shape[axis]) for axis in axes)
+        return emit(
+            at, lambda z: _along(z, axes, None if extra is None else extra + math.log(count)) * count, logits
+        )
     base, dim, index = value(total.args[:3])
     if is_random(total.args[2]) or (family(total) != aten.index_add and index.ndim != value(logits).ndim):
         return None
@@ -175,7 +223,10 @@ def _within(logit: float, like: Tensor) -> float:
 
 def _agree(first: fx.Node, second: fx.Node, logits: fx.Node, total: fx.Node) -> bool:
     groups = hint(value(total).shape[total.args[1]]) if family(total) in _SCATTERS else 1
-    evaluate = _on_test_values(logits, min(groups, 3))
+    return all(_agree_at(first, second, _on_test_values(logits, min(groups, 3), *x)) for x in _TEST_LOGITS)
+
+
+def _agree_at(first: fx.Node, second: fx.Node, evaluate: Callable[[fx.Node], Any]) -> bool:
     try:
         expected, found = evaluate(first), evaluate(second)
     except (RuntimeError, IndexError):
@@ -187,7 +238,7 @@ def _agree(first: fx.Node, second: fx.Node, logits: fx.Node, total: fx.Node) -> 
     return torch.allclose(expected[defined], found[defined].to(expected.dtype), tolerance, tolerance)
 
 
-def _on_test_values(logits: fx.Node, groups: int) -> Callable[[fx.Node], Any]:
+def _on_test_values(logits: fx.Node, groups: int, level: float, spike: float) -> Callable[[fx.Node], Any]:
     """Evaluates what follows from the logits, with arbitrary values for them and all else it reads."""
     generator, known = torch.Generator().manual_seed(0), dict[fx.Node, Any]()
     follows, node = {logits}, logits
@@ -211,8 +262,14 @@ def _on_test_values(logits: fx.Node, groups: int) -> Callable[[fx.Node], Any]:
             op: Any = _SAME_VALUES.get(node.target, node.target)
             return op(*args, **{**kwargs, **on_cpu})
         drawn = torch.rand([*map(hint, example.shape)], generator=generator, device="cpu")
+        if node is logits:
+            drawn.view(-1)[:1] += spike
+            return (drawn + level).to(example.dtype)
         if example.is_floating_point():
             return (drawn + 0.5).to(example.dtype)
         return drawn < 0.7 if example.dtype == torch.bool else (drawn * groups).to(example.dtype)
 
     return evaluate
+
+
+REWRITES = common_spellings, two_way_softmaxes, softmaxes, log_sums

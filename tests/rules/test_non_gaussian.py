@@ -47,6 +47,9 @@ def test_softmaxes_that_are_spelled_out():
             "masked": e * mask / ((e * mask).sum(1, keepdim=True) + 1e-8),
             "pooled": (e * x).sum(1) / e.sum(1),
             "by a product": e.mT @ x / e.sum(1, keepdim=True),
+            "by a reciprocal": e * (1 / e.sum(1, keepdim=True)),
+            "over the mean": e / e.mean(1, keepdim=True),
+            "of two": (first := z[:, 0].exp()) / (first + z[:, 1].exp()),
             "logarithm": z - e.sum(1, keepdim=True).log(),
         }
 
@@ -66,7 +69,15 @@ def test_a_softmax_of_logits_so_wide_that_it_is_an_argmax():
 def test_a_ratio_that_only_looks_like_a_softmax_is_not_rewritten():
     def forward(_, x):
         e = (x + 0.1 * torch.randn_like(x)).exp()
-        return {"across": e / e.sum(1).unsqueeze(2), "floored": e / (e.sum(2, keepdim=True) + 3.0)}
+        low = (x - 7 + 0.1 * torch.randn_like(x)).exp()
+        z = x + 0.1 * torch.randn_like(x) - 16 * torch.arange(4.0)[:, None]
+        shifted = (z - z.amax((1, 2), keepdim=True)).exp()
+        return {
+            "across": e / e.sum(1).unsqueeze(2),
+            "floored": e / (e.sum(2, keepdim=True) + 3.0),
+            "clamped": low / low.sum(2, keepdim=True).clamp(min=1e-1),
+            "one shift for all": shifted / (shifted.sum(2, keepdim=True) + 1e-6),
+        }
 
     assert_all_agree(Function(forward), torch.randn(2, 4, 4))
 
@@ -212,3 +223,18 @@ def test_the_quiet_parts_of_a_map_are_not_given_the_busy_parts_correlations():
         optimiser.step()
     ratios = avp_fx.transform(model, verify=False)(x[:4]).std / tiled(model, x[:4], count=500).std(0)
     assert 0.8 < ratios.median() < 1.25
+
+
+def test_gradients_stay_finite_where_there_is_no_variance():
+    def forward(self, x):
+        h = self.first(x)
+        embedded = self.embed(x.flatten(1) + 1)
+        grouped = self.last(F.silu(F.group_norm(F.dropout2d(h, 0.3), 2)))
+        return grouped, F.instance_norm(F.dropout2d(h, 0.3)), torch.cdist(embedded, embedded)
+
+    layers = {"first": nn.Conv2d(1, 4, 3, bias=False), "last": nn.Conv2d(4, 2, 3), "embed": mlp(100, 8, 3)}
+    model, x = Function(forward, **layers), torch.cat([torch.zeros(1, 1, 10, 10), torch.randn(1, 1, 10, 10)])
+    results = avp_fx.transform(model, verify=False)(x)
+    assert results[2].var.diagonal().max() < 1e-6
+    sum(result.mean.sum() + result.var.sum() for result in results).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())

@@ -53,6 +53,13 @@ def test_every_way_to_a_result_is_verified():
             attempt()
 
 
+def test_a_rare_mask_or_a_blank_first_batch_does_not_switch_it_off():
+    net = avp_fx.transform(nn.Sequential(misled(0.2), nn.Dropout(0.005)))
+    net(torch.full((4, 8), torch.nan))
+    with pytest.raises(avp_fx.AccuracyError):
+        net(torch.randn(4, 8))
+
+
 def test_the_backend_verifies():
     from avp_fx.api.backend import compile_graph
 
@@ -131,7 +138,8 @@ def masked(self, x):
         (lambda _, x: F.dropout(x, 1e-5), torch.randn(1, 2)),
         (lambda _, x: F.dropout(x, 0.2).tanh(), torch.zeros(2, 8)),
         (lambda _, x: F.dropout(x, 0.2) * 1e-3 + 100, torch.randn(2, 8).bfloat16()),
-        (lambda _, x: (x + 1.5 * torch.randn_like(x)).exp(), torch.randn(1, 1)),
+        (lambda _, x: (x + torch.randn_like(x) - 4.5).relu(), torch.zeros(2, 2)),
+        (lambda _, x: (x + 3 * torch.randn_like(x)).exp(), torch.randn(1, 1)),
     ],
 )
 def test_no_false_alarm(forward, x):

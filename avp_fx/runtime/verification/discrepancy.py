@@ -14,6 +14,8 @@ from torch import Tensor
 # Enough for an overall figure, and few enough to keep a thousand samples of them.
 _MOST_ENTRIES = 2**13
 _LEAST_DEVIATION = 1e-6
+_MOST_UNSEEN_EVENTS = 5
+_ENOUGH_FOR_A_TAIL, _ERROR_OF_A_HEAVY_TAIL = 256, 0.12
 
 
 class Limits(NamedTuple):
@@ -65,13 +67,20 @@ def discrepancy(mean: Tensor, var: Tensor, samples: Tensor, unseen: float = 0.0)
         return Discrepancy(shift=math.inf)
     centre = samples.mean(0)
     squares, rounding = (samples - centre).square() * (count / (count - 1)), precision * centre.abs()
-    varies = (var > 0) | (samples != samples[0]).any(0)
+    # An event of chance q moves the mean by √q deviations. Where that is all, no sample need have shown it.
+    is_still, moved = (samples == samples[0]).all(0), ((mean - centre).abs() - rounding).clamp_min(0).square()
+    is_unseen = is_still & (moved > 0) & (moved * count < _MOST_UNSEEN_EVENTS * var)
+    var, moved = var.masked_fill(is_unseen, 0), moved.masked_fill(is_unseen, 0)
+    varies = (var > 0) | ~is_still
     floor = unseen + float(rounding[varies].square().sum()) + max(1, len(centre)) * _LEAST_DEVIATION**2
     totals = squares[:, varies].sum(1)
     true, found = float(totals.mean()), float(var.sum())
-    missed = float(((mean - centre).abs() - rounding).clamp_min(0).square().sum()) - true / count
+    missed = float(moved.sum()) - true / count
     # A rare event that no sample shows moves the mean too, so our own deviation bounds the scale.
     shift = math.sqrt(max(0.0, missed) / (max(true, found / 2) + floor))
     # A few samples also misjudge their own scatter.
     ratio_error = float(totals.std()) / math.sqrt(count) / (2 * (true + floor)) * (1 + 8 / count)
+    if found > true and count >= _ENOUGH_FOR_A_TAIL:
+        # If a handful of so many samples hold the variance, the tail beyond them may hold far more.
+        ratio_error *= 1 + (ratio_error / _ERROR_OF_A_HEAVY_TAIL) ** 2
     return Discrepancy(math.sqrt((found + floor) / (true + floor)), shift, ratio_error, count**-0.5)

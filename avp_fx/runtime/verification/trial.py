@@ -20,8 +20,9 @@ Sample = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _WORK_AT_ONCE = 2**29
 # The variance of a confident probability comes from events that are too rare for a short run.
 _UNSEEN_PROBABILITY = 0.02**2
-# A mask that is expected to drop fewer times than this may hold variance that no sample shows.
+# A site that is expected to drop fewer times than this may hold variance that no sample shows.
 _LEAST_DROPS = 3
+LEAST_SAMPLES_TO_REFUSE = 128
 
 
 @contextmanager
@@ -106,14 +107,20 @@ class Trial:
                     kept.append(thinned(stack, 1))
                 self.count += copies
 
+    @property
+    def has_varied(self) -> bool:
+        """Whether the samples so far have shown any variance."""
+        stacks = (torch.cat(kept).double().nan_to_num(0, 0, 0) for kept in self._samples)
+        return any(bool((x != x[0]).any()) for x in stacks)
+
     def discrepancies(self, moments: Sequence[Any]) -> list[Discrepancy]:
         """For each output."""
         state, found = self._state, []
-        rates = [node.drop_rate for node in state.decision.design.graph.nodes if 0 < node.drop_rate < 1]
-        rare = any(min(rate, 1 - rate) * self.count * self.rows < _LEAST_DROPS for rate in rates)
+        nodes = (node for node in state.decision.design.graph.nodes if 0 < node.drop_rate < 1)
+        drops = (min(x.drop_rate, 1 - x.drop_rate) * min(x.variables, x.size) * self.rows for x in nodes)
+        rare = self.count >= LEAST_SAMPLES_TO_REFUSE and min(drops, default=1) * self.count < _LEAST_DROPS
         for ours, kept, ending in zip(moments, self._samples, state.endings, strict=True):
             unseen = self.rows * _UNSEEN_PROBABILITY if ending else 0.0
             one = Discrepancy() if ours is None else discrepancy(ours[0], ours[1], torch.cat(kept), unseen)
-            # Where the variance is proved, samples that show less of it have only missed its tails.
-            found.append(one._replace(ratio=min(one.ratio, 1.0)) if rare or state.is_exact else one)
+            found.append(one._replace(ratio=min(one.ratio, 1.0)) if rare else one)
         return found

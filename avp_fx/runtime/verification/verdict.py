@@ -13,7 +13,7 @@ from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.plan.planner import Decision, forward_only, stronger
 from avp_fx.runtime.verification.departure import first_departure
 from avp_fx.runtime.verification.discrepancy import Discrepancy, Limits
-from avp_fx.runtime.verification.trial import Sample, Trial
+from avp_fx.runtime.verification.trial import LEAST_SAMPLES_TO_REFUSE, Sample, Trial
 
 # Beyond the first, a stronger plan is looked for. Beyond the second, a plan is refused. That leaves room for
 # the samples' own error below what is promised: a factor of 1.5, and 0.75 deviations.
@@ -27,13 +27,13 @@ _LEAST_SAMPLES, _MOST_SAMPLES = 4, 2048
 _WORK_FOR_A_NODE, _SHARE_OF_THE_CALL = 2**26, 1 / 8
 # The Python around an operator, in multiply-adds. Rows that are sampled together share it.
 _OPERATOR_WORK = 2**19
-# A plan that looks wrong is worth this many times the usual effort, and at least so many samples.
-_SUSPECT_EFFORT, _LEAST_SAMPLES_TO_REFUSE = 32, 128
+# A plan that looks wrong is worth this many times the usual effort.
+_SUSPECT_EFFORT = 32
 
 
 @torch.no_grad()
-def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], results: Any = None) -> Decision:
-    """The plan to use. `results` are the present plan's for `tensors`, if they are at hand."""
+def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], results: Any) -> Decision | None:
+    """The plan to use; None if these inputs show nothing. `results` are the present plan's, if at hand."""
     row_work = state.forward.per_row(state.facts.row_count)
     rows = int(_allowance(state) / (row_work * _USUAL_SAMPLES))
     with suppress(RuntimeError, IndexError, ValueError, AssertionError):
@@ -41,12 +41,14 @@ def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], resu
         trial = Trial(state, sample, tensors, min(max(2, rows), _MOST_ROWS))
         ours = _propagated(state, trial) if results is None else trial.moments(results, of_call=True)
         if _passes(state, trial, ours):
-            return state.decision
+            return state.decision if trial.has_varied else None
         if not trial.is_whole and _rows_are_apart(state, trial, ours):
             return _replacement(state, trial, ours)
     trial = Trial(state, sample, tensors, None)
     ours = _propagated(state, trial) if results is None else trial.moments(results)
-    return state.decision if _passes(state, trial, ours) else _replacement(state, trial, ours)
+    if not _passes(state, trial, ours):
+        return _replacement(state, trial, ours)
+    return state.decision if trial.has_varied else None
 
 
 def _allowance(state: Compilation) -> float:
@@ -84,7 +86,7 @@ def _rows_are_apart(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bo
 def _passes(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bool:
     """Draws more samples for as long as the answer is in doubt, and worth their cost."""
     limits, usual = _limits(GOOD, trial), _affordable_samples(state, trial)
-    most = min(_MOST_SAMPLES, max(_LEAST_SAMPLES_TO_REFUSE, _SUSPECT_EFFORT * usual))
+    most = min(_MOST_SAMPLES, max(LEAST_SAMPLES_TO_REFUSE, _SUSPECT_EFFORT * usual))
     trial.draw(int(min(max(_LEAST_SAMPLES, usual), 2 * _USUAL_SAMPLES)))
     while True:
         found = trial.discrepancies(ours)
