@@ -106,6 +106,7 @@ def test_a_homogeneous_network_scales_exactly(scale):
     torch.testing.assert_close(net(x * scale).std / scale, net(x).std, rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_200_layers():
     def forward(self, x):
         for _ in range(200):

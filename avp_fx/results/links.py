@@ -55,7 +55,8 @@ def through_sigmoid(kind: LinkKind, _: Any, logits: Logits) -> Estimate:
 
 def through_softmax(kind: LinkKind, dim: Any, logits: Logits) -> Estimate:
     shape = logits.mean.shape
-    independent = tuple(axis for axis in logits.correlation.independent if axis != dim)
+    single = {axis for axis, size in enumerate(shape) if isinstance(size, int) and size == 1}
+    independent = tuple(sorted(single.union(logits.correlation.independent) - {dim}))
     dense = len(independent) == len(shape) - 1 and shape[dim] <= _MOST_CLASSES_FOR_GRAM
     mean, var, spread = _integrated(kind, dim, logits, dense, tails=kind == "softmax")
     if kind == "log_softmax":

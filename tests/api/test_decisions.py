@@ -32,7 +32,9 @@ def test_predict_gives_what_one_call_would(model):
     net, x = avp_fx.transform(model), torch.randn(9, 3)
     found, wanted = avp_fx.predict(net, loader(x, x, size=4), progress=False), net(x).detach()
     for read in (lambda r: r.var, lambda r: r.covariance(), lambda r: r.covariance(0), lambda r: r.probs()):
-        torch.testing.assert_close(read(found), read(wanted), atol=1e-4, rtol=1e-2)
+        torch.testing.assert_close(
+            read(found), read(wanted), atol=1e-4 if model[0].out_features > 30 else 1e-6, rtol=1e-2
+        )
 
 
 def test_predict_takes_keywords_and_reduces(capsys):

@@ -98,7 +98,7 @@ def test_many_channel_masks_are_not_taken_case_by_case():
     assert "sweeps" in used(plan) and "mask cases" not in used(plan) and plan.cost <= 40
 
 
-@pytest.mark.parametrize("depth", [2, 8, 20])
+@pytest.mark.parametrize("depth", [2, 8, pytest.param(20, marks=pytest.mark.slow)])
 def test_stochastic_depth_stays_within_the_budget(depth):
     def forward(self, x):
         for block in self.blocks:
@@ -109,7 +109,7 @@ def test_stochastic_depth_stays_within_the_budget(depth):
     assert plan_of(Function(forward, blocks=blocks), 64, 512).cost <= 30
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_a_recurrent_models_own_work_is_counted(kind):
     model = Function(
         lambda self, x: F.dropout(self.rnn(x)[0][:, -1], 0.2), rnn=kind(64, 64, batch_first=True)

@@ -156,6 +156,7 @@ def test_cosines_and_distances_of_close_embeddings():
     assert_all_agree(model, a[:8], a[:8] + 0.05 * torch.randn(8, 8), within=1.2, shift=0.25)
 
 
+@pytest.mark.slow
 def test_all_pairs_of_embeddings():
     def forward(self, a):
         u, v = self.embed(a), self.embed(a)

@@ -86,9 +86,8 @@ def test_export_and_onnx_give_the_eager_result(name, tmp_path):
     torch.testing.assert_close((torch.tensor(mean), torch.tensor(var)), expected, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "mlp")) for name in MODELS]
-)
+@pytest.mark.slow
+@each_model
 def test_saved_files_run_without_the_library(name, tmp_path):
     program, x, expected = exported(name)
     torch.export.save(program, tmp_path / "net.pt2")
@@ -116,13 +115,14 @@ def test_inside_a_larger_compiled_model():
         return result.mean + result.std, result.probs()
 
     torch.compiler.reset()
-    model = mlp(4, 30, 30, 3)
+    model = mlp(4, 30, 30, 3, p=0.0)
+    model[5].p = 0.2
     outer = Function(forward, net=avp_fx.transform(model))
     compiled = torch.compile(outer, fullgraph=True, backend="aot_eager")
     changes = [
         lambda: None,
         lambda: model[0].weight.data.mul_(2),
-        lambda: setattr(model[2], "p", 0.5),
+        lambda: setattr(model[5], "p", 0.5),
         lambda: model.__setitem__(4, nn.Tanh()),
     ]
     for rows, change in enumerate(changes, 3):

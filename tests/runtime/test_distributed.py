@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -41,6 +42,7 @@ def on_two_ranks(script):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_sharded_example_scores_every_row():
     assert "Scored 1797 digits on 2 processes" in on_two_ranks(ROOT / "examples" / "sharded_scoring.py")
 

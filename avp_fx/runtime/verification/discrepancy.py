@@ -70,12 +70,12 @@ def discrepancy(mean: Tensor, var: Tensor, samples: Tensor, unseen: float = 0.0)
     # An event of chance q moves the mean by √q deviations. Where that is all, no sample need have shown it.
     is_still, moved = (samples == samples[0]).all(0), ((mean - centre).abs() - rounding).clamp_min(0).square()
     is_unseen = is_still & (moved > 0) & (moved * count < _MOST_UNSEEN_EVENTS * var)
-    var, moved = var.masked_fill(is_unseen, 0), moved.masked_fill(is_unseen, 0)
     varies = (var > 0) | ~is_still
     floor = unseen + float(rounding[varies].square().sum()) + max(1, len(centre)) * _LEAST_DEVIATION**2
     totals = squares[:, varies].sum(1)
-    true, found = float(totals.mean()), float(var.sum())
-    missed = float(moved.sum()) - true / count
+    true = float(totals.mean())
+    found = min(float(var.sum()), max(true, float(var[~is_unseen].sum())))
+    missed = float(moved[~is_unseen].sum()) - true / count
     # A rare event that no sample shows moves the mean too, so our own deviation bounds the scale.
     shift = math.sqrt(max(0.0, missed) / (max(true, found / 2) + floor))
     # A few samples also misjudge their own scatter.
