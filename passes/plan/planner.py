@@ -74,25 +74,28 @@ def stronger(design: Design, rows: int) -> list[Design]:
     return sorted(others[: heuristics.MOST_STRONGER_PLANS], key=lambda other: other.cost)
 
 
-def forward_only(design: Design, rows: int) -> Design:
-    """A design for the same graph that carries every node's covariance forward, in one case."""
-    plain = [x for x in _within_reach(design, rows, anyway=True) if not x.targets and x.cases == 1]
-    return min(plain, key=lambda other: (not _fits(other, design, rows), other.error * other.cost**0.5))
+def forward_only(design: Design, rows: int) -> Design | None:
+    """One that carries every node's covariance forward in one case, if any is within reach."""
+    plain = [x for x in _within_reach(design, rows) if not x.targets and x.cases == 1]
+    return min(plain, key=lambda other: other.error * other.cost**0.5, default=None)
 
 
 def _kind(design: Design) -> Any:
     return tuple(map(type, design.estimators)), design.fixed, design.cases
 
 
-def _within_reach(design: Design, rows: int, anyway: bool = False) -> list[Design]:
+def _within_reach(design: Design, rows: int) -> list[Design]:
     start = Design(design.graph, design.options)
     every = candidates(start, ESTIMATORS[-1:] if start.diagonal_only else ESTIMATORS)
-    return [other for other in every if anyway or _fits(other, design, rows)]
+    return [other for other in every if _fits(other, design, rows)]
 
 
 def _fits(other: Design, design: Design, rows: int) -> bool:
     """Whether its cost is bearable, and the columns of all its nodes fit in memory at once."""
     small = other.cost * other.graph.forward_work <= heuristics.SMALL_WORK
-    entries = rows * other.cases * other.width * sum(other.graph.nodes[n].size for n in other.demand.carriers)
+    nodes = other.graph.nodes
+    # Beside its columns and sweeps, a node keeps a mean, a variance, a slope and a source.
+    tensors = 4 + other.width + sum(nodes[n].entries for n in other.targets)
+    entries = rows * other.cases * tensors * sum(node.size for node in nodes)
     cheap = small or other.cost <= heuristics.STRONGER_COST * max(design.cost, heuristics.BUDGET)
     return cheap and entries <= heuristics.MOST_ENTRIES_TO_TRY

@@ -27,9 +27,12 @@ class _Recorder(fx.Interpreter):
 
 
 def first_departure(
-    state: Compilation, design: Design, tensors: Sequence[Tensor], count: int, limits: Limits
+    state: Compilation, design: Design | None, tensors: Sequence[Tensor], count: int, limits: Limits
 ) -> str:
     """`design` must carry its covariance forward, in one case, so that each node has a belief."""
+    last = state.facts.nodes[state.facts.outputs[0]]
+    if design is None:
+        return f"The call is too large to search the nodes before {origin_name(last)} {whereabouts(last)}."
     inputs = [*state.captured.weights(), *(x.clone(memory_format=_dense(x)) for x in tensors)]
     run = state.propagation._replace(design=design).run(state.prefix.module(*inputs))
     run.advance(design.body)
@@ -52,7 +55,6 @@ def first_departure(
     for step, one in zip(state.facts.nodes, found, strict=True):
         if one.share(limits, doubt=2) > 1:
             return f"The first node that departs is {origin_name(step)} {whereabouts(step)}: {one}."
-    last = state.facts.nodes[state.facts.outputs[0]]
     return (
         f"No node departs from samples of the captured graph, up to {origin_name(last)} "
         f"{whereabouts(last)}: the model may draw noise that capture does not see."

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.errors import AccuracyError
+from avp_fx.core.private import pytree
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.plan.planner import Decision, forward_only, stronger
+from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.verification.departure import first_departure
 from avp_fx.runtime.verification.discrepancy import Discrepancy, Limits
 from avp_fx.runtime.verification.trial import LEAST_SAMPLES_TO_REFUSE, Sample, Trial
@@ -65,11 +67,17 @@ def _limits(limits: Limits, trial: Trial) -> Limits:
     return limits.widened(1 + _LONE_ROW_SLACK / trial.rows**2)
 
 
-def _propagated(state: Compilation, trial: Trial, design: Design | None = None, copies: int = 1) -> list[Any]:
-    """Without tracing, which is many times quicker for one call."""
-    propagation = state.propagation._replace(design=design or state.decision.design)
-    fixed = state.prefix.module(*state.captured.weights(), *trial.copies(copies))
-    return trial.moments(propagation.results(fixed), copies=copies)
+def _propagated(state: Compilation, trial: Trial, copies: int = 1) -> list[Any]:
+    tensors = trial.copies(copies)
+    run = Runner(state, compiles=False).for_sizes(state.captured.symbols(tensors))
+    flat = run(*(() if state.frozen else state.captured.weights()), *tensors)
+    return trial.moments(pytree.tree_unflatten(flat, state.results), copies=copies)
+
+
+def _untraced(state: Compilation, trial: Trial, design: Design) -> list[Any]:
+    """For one small call, this is many times quicker than lowering the design."""
+    fixed = state.prefix.module(*state.captured.weights(), *trial.copies(1))
+    return trial.moments(state.propagation._replace(design=design).results(fixed))
 
 
 def _rows_are_apart(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bool:
@@ -110,7 +118,7 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
     first = state.decision.design
     tried = {first: worst(ours)}
     for design in stronger(first, trial.rows):
-        tried[design] = worst(_propagated(state, trial, design))
+        tried[design] = worst(_untraced(state, trial, design))
         if tried[design].share(good, doubt=-1) < 0.6:
             break
     # A dearer plan must be clearly better than a cheaper one.
