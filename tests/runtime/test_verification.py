@@ -148,6 +148,18 @@ def test_no_false_alarm(forward, x):
     assert not any("stronger" in note for note in net.plan.notes)
 
 
+def test_an_input_that_is_only_indexed_by_row_goes_with_its_rows():
+    runs = []
+
+    def forward(self, x, shifts):
+        runs.append(x.shape[0] if isinstance(x.shape[0], int) else 0)
+        return self.net(x + shifts[torch.arange(x.shape[0])])
+
+    avp_fx.transform(Function(forward, net=mlp(8, 32, 3)))(torch.randn(100, 8), 5 * torch.randn(100, 8))
+    # Were the rows mismatched, it would have to sample the whole call, many times over.
+    assert runs.count(100) < 10
+
+
 @pytest.mark.parametrize("count", [8, 64])
 def test_the_standard_errors_cover_a_right_answer_and_not_a_wrong_one(count):
     # Ten entries that move as one are no better evidence than a single entry.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avp_fx.core import private
 from avp_fx.passes.editing import value
-from avp_fx.passes.lower.batches import axis_of, batch_of
+from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.results.result import Moments
 from avp_fx.runtime.verification.discrepancy import Discrepancy, discrepancy, thinned
@@ -51,6 +51,10 @@ class Trial:
             [None if batch is None else axis_of(batch, x) for x in group] for group in examples
         )
         size = next((x.shape[a] for x, a in zip(tensors, self._inputs, strict=True) if a is not None), 0)
+        for place, (x, example) in enumerate(zip(tensors, examples[0], strict=True)):
+            # A model may only index an input by row, as with a padding mask, which ties no sizes together.
+            if self._inputs[place] is None and x.shape[:1] == (size,) and not sizes_of(example)[0].is_number:
+                self._inputs[place] = 0
         self._stride = max(1, size // rows) if rows else 1
         self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
         self.is_whole = not (rows and size) or None in self._outputs or not self.takes(1)

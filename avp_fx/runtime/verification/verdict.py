@@ -42,15 +42,24 @@ def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], resu
         # A few rows alone may be no valid input, as where another input holds their numbers.
         trial = Trial(state, sample, tensors, min(max(2, rows), _MOST_ROWS))
         ours = _propagated(state, trial) if results is None else trial.moments(results, of_call=True)
-        if _passes(state, trial, ours):
+        trial.draw(_first_samples(state, trial))
+        looks_right = all(one.share(_limits(GOOD, trial), 0.5) <= 1 for one in trial.discrepancies(ours))
+        if looks_right and _passes(state, trial, ours):
             return state.decision if trial.has_varied else None
         if not trial.is_whole and _rows_are_apart(state, trial, ours):
-            return _replacement(state, trial, ours)
+            return _judged(state, trial, ours)
     trial = Trial(state, sample, tensors, None)
-    ours = _propagated(state, trial) if results is None else trial.moments(results)
+    return _judged(state, trial, _propagated(state, trial) if results is None else trial.moments(results))
+
+
+def _judged(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decision | None:
     if not _passes(state, trial, ours):
         return _replacement(state, trial, ours)
     return state.decision if trial.has_varied else None
+
+
+def _first_samples(state: Compilation, trial: Trial) -> int:
+    return int(min(max(_LEAST_SAMPLES, _affordable_samples(state, trial)), 2 * _USUAL_SAMPLES))
 
 
 def _allowance(state: Compilation) -> float:
@@ -95,7 +104,7 @@ def _passes(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bool:
     """Draws more samples for as long as the answer is in doubt, and worth their cost."""
     limits, usual = _limits(GOOD, trial), _affordable_samples(state, trial)
     most = min(_MOST_SAMPLES, max(LEAST_SAMPLES_TO_REFUSE, _SUSPECT_EFFORT * usual))
-    trial.draw(int(min(max(_LEAST_SAMPLES, usual), 2 * _USUAL_SAMPLES)))
+    trial.draw(_first_samples(state, trial))
     while True:
         found = trial.discrepancies(ours)
 
