@@ -25,12 +25,14 @@ from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.rewrite import Propagation, rewrite
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
+from avp_fx.passes.plan.tuned import tuned
 from avp_fx.passes.simplify import dropout, layers, maxima, patterns, quadratic_forms, softmaxes
 from avp_fx.passes.simplify.decompose import decompose
 from avp_fx.passes.simplify.endings import Ending, find_endings
 from avp_fx.passes.simplify.fuse import fuse
 from avp_fx.passes.simplify.promote import promote
 from avp_fx.passes.simplify.prune import prune
+from avp_fx.results.tuning import Tuning
 
 log = logging.getLogger("avp_fx.passes")
 
@@ -46,6 +48,7 @@ class Compilation:
     """Whether the weights never change, so that what derives from them can be worked out now."""
     bfloat16: bool = True
     """Whether approximate columns may be rounded; after `narrow`, whether they are."""
+    tuning: Tuning | None = None
     forward: Work = field(init=False)
     dtypes: list[Any] = field(init=False)
     endings: list[Ending | None] = field(init=False)
@@ -53,6 +56,7 @@ class Compilation:
     """The graph that the analysis saw, which still draws noise."""
     facts: Dependence = field(init=False)
     prefix: Prefix = field(init=False)
+    untuned: Decision = field(init=False)
     decision: Decision = field(init=False)
     propagation: Propagation = field(init=False)
     traced: fx.GraphModule = field(init=False)
@@ -109,7 +113,11 @@ def _analyse(state: Compilation) -> None:
 
 def _plan(state: Compilation) -> None:
     fixed = forward_work(state.module.graph, len(state.captured.slots), fixed_only=True)
-    state.decision = plan(noise_graph(state.facts, state.forward, fixed), state.options)
+    state.untuned = plan(noise_graph(state.facts, state.forward, fixed), state.options)
+
+
+def _apply_tuning(state: Compilation) -> None:
+    state.decision = state.untuned if state.tuning is None else tuned(state.facts, state.untuned, state.tuning)
 
 
 def _rewrite(state: Compilation) -> None:
@@ -168,6 +176,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("recognise ratios", _on_nodes(softmaxes.ratios_of_sums, method="moments")),
     ("analyse", _analyse),
     ("plan", _plan),
+    ("apply the tuning", _apply_tuning),
     ("rewrite", _rewrite),
     ("narrow", _narrow),
     ("fold", _fold),

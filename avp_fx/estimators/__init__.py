@@ -2,6 +2,7 @@
 
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns
+from avp_fx.estimators.fitted import Fitted
 from avp_fx.estimators.interface import Estimator
 from avp_fx.estimators.last_layer import LastLayer
 from avp_fx.estimators.mask_cases import MaskCases
@@ -19,5 +20,6 @@ ESTIMATORS: list[type[Estimator]] = [
     ExactColumns,
     Subspace,
     Sketch,
+    Fitted,
     Diagonal,
 ]

@@ -32,7 +32,14 @@ class Node:
 
     kind: Literal["linear", "nonlinear", "noise"]
     operands: tuple[int, ...]
-    ndim: int
+    shape: tuple[int | str, ...]
+    """A size that varies is its expression."""
+    features: tuple[int, ...]
+    """The axes that a weight made, from the right."""
+    pools: bool
+    """Whether it sums over whole axes that are no features, as a mean over the tokens does."""
+    convolves: bool
+    """Whether it is a convolution with a fixed kernel that spans several positions."""
     independent: tuple[int, ...]
     """The axes along which its entries are independent."""
     entries: float
@@ -63,6 +70,19 @@ class Node:
     push_work: float
     push_kernels: int
     grid_points: int
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def places(self) -> tuple[int | str, ...]:
+        """Its shape without the features."""
+        return tuple(size for axis, size in enumerate(self.shape, -self.ndim) if axis not in self.features)
+
+    def along(self, axes: Sequence[int]) -> tuple[int, ...]:
+        """The shape of a tensor that varies along these axes alone, and broadcasts to the node's."""
+        return tuple(int(self.shape[a]) if a in axes else 1 for a in range(min(axes, default=0), 0))
 
     @property
     def correlated_axes(self) -> int:

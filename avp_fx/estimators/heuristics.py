@@ -80,6 +80,18 @@ LEAST_SHARE_LEFT = 0.1
 # In a wider layer, each entry's own curvature is a trifle beside what the entries do together.
 WIDEST_NARROW_LAYER = 64
 
+# About what `net.tune` reaches. It measures the true figure.
+FITTED_ERROR = 0.01
+# A context costs four products of this width for each feature. A vocabulary is too wide to learn any.
+CONTEXT_UNITS, MOST_FEATURES_IN_A_CONTEXT = 16, 8192
+# With so many inputs, each output of a dense layer sees nearly the same mix of their variances.
+LEAST_INPUTS_TO_AVERAGE = 256
+
+
+def factors(features: int) -> int:
+    """How many a fitted output has. Each is a number for every position, which counts on a map."""
+    return 8 if features <= 32 else 32
+
 
 def error_left(rank: int, least: int) -> float:
     """The share of the error at the `least` rank that is left at `rank`. More columns can remove half."""

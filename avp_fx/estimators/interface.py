@@ -12,6 +12,7 @@ from avp_fx.estimators.belief import Belief
 from avp_fx.estimators.demand import Demand, SourceKey
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import MOST_RANK
+from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.third_cumulant import skew_work
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ class Estimator:
     def start(self, run: "Run") -> None:
         """Before the forward pass."""
 
+    def adapted(self, n: int, linear: Linearization) -> Linearization:
+        """Node `n`'s linearisation, with any cheaper map in place of its rule's."""
+        return linear
+
     def carry(self, run: "Run", n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
         """Node `n`'s belief, with this estimator's part of what its operands cause."""
         return belief
@@ -101,6 +106,8 @@ class Design:
     """The noise sites that the forward pass holds at given values."""
     cases: int = 1
     """How many such values it takes at once."""
+    follows_masks: bool = True
+    """Whether each belief keeps its `Jump`."""
     error_left: float = 0.0
     """The sum of `error_without` over the estimators that were left out."""
     _demands: dict[Any, Demand] = field(default_factory=dict)

@@ -59,6 +59,8 @@ class Run:
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
     skewness: dict[int, Tensor] = field(default_factory=dict)
     """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
+    states: dict[int | None, Tensor] = field(default_factory=dict)
+    """Of the nodes that have a fitted context."""
     cases: Joint = field(init=False)
     """As the sweeps left it, before any conditioning made one `joint` of it."""
     joint: Joint = field(init=False)
@@ -81,6 +83,8 @@ class Run:
     def advance(self, numbers: Iterable[int]) -> None:
         for n in numbers:
             self.linear[n] = self.conditioning.applied(n, self.linearized(n, self.beliefs), self.rows(n))
+            for estimator in self.design.estimators:
+                self.linear[n] = estimator.adapted(n, self.linear[n])
             operands = [self.beliefs[x] for x in self.design.graph.nodes[n].operands]
             carried = operands if n in self.design.demand.carriers else [x.without_parts() for x in operands]
             belief = Belief(self.linear[n].mean)
@@ -89,7 +93,9 @@ class Run:
                 belief = estimator.carry(self, n, carried, belief)
             belief = self._with_own_sources(n, operands, belief)
             belief = with_lean(belief, self.design.graph, n, self.linear[n], operands)
-            self.beliefs[n] = with_heaviest_jump(belief, self.design.graph.nodes[n], self.linear[n], operands)
+            if self.design.follows_masks:
+                belief = with_heaviest_jump(belief, self.design.graph.nodes[n], self.linear[n], operands)
+            self.beliefs[n] = belief
 
     def _with_own_sources(self, n: int, operands: list[Belief], belief: Belief) -> Belief:
         node, linear, rows = self.design.graph.nodes[n], self.linear[n], self.rows(n)

@@ -10,6 +10,7 @@ from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
 from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, UNKNOWN_RATE
 from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
+from avp_fx.passes.analysis.features import feature_axes
 from avp_fx.passes.analysis.heads import heads
 from avp_fx.passes.analysis.pooling import poolings
 from avp_fx.passes.editing import drop_rate, value
@@ -21,6 +22,8 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
     sums = [facts.sums_correlated(n) for n in range(len(steps))]
     shares = [facts.operands_share_noise(n) for n in range(len(steps))]
     breaks = [sums[n] or (shares[n] and s.adds_operands) or s.rough_spread for n, s in enumerate(steps)]
+
+    features = feature_axes(facts)
 
     def count(size: sympy.Expr, fixes: bool = False) -> float:
         if not size.is_number and fixes and private.hint_of(size, like) <= MOST_SWEEPS:
@@ -37,7 +40,10 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
         return Node(
             kind=step.kind,
             operands=operands,
-            ndim=len(facts.shapes[n]),
+            shape=tuple(int(size) if size.is_number else str(size) for size in facts.shapes[n]),
+            features=features[n],
+            pools=_pools(facts, n, features),
+            convolves=step.has_kernel and math.prod(step.taps) > 1,
             independent=facts.independent_axes(n),
             entries=count(facts.layouts[n].block()),
             variables=count(facts.layouts[n].block(step.shared)),
@@ -69,6 +75,15 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
         for node, layout in zip(nodes, facts.layouts, strict=True)
     ]
     return replace(graph, nodes=sized)
+
+
+def _pools(facts: Dependence, n: int, features: list[tuple[int, ...]]) -> bool:
+    if is_product(facts.nodes[n]) or len(facts.operands[n]) != 1:
+        return False
+    summed, before = facts.steps[n].reads[0].summed, facts.shapes[facts.operands[n][0]]
+    if not summed or not summed.isdisjoint(features[facts.operands[n][0]]):
+        return False
+    return math.prod(facts.shapes[n]) * math.prod(before[axis] for axis in summed) == math.prod(before)
 
 
 def _gains_from_fixed_sizes(facts: Dependence, graph: NoiseGraph) -> bool:

@@ -37,6 +37,18 @@ def own_generator(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
+def row_axes(state: Compilation, tensors: Sequence[Tensor]) -> list[int | None]:
+    """Of each input that has one. All are None if the rows cannot be taken apart."""
+    batch, examples = batch_of(state.module), state.captured.inputs
+    axes = [None if batch is None else axis_of(batch, x) for x in examples]
+    size = next((x.shape[a] for x, a in zip(tensors, axes, strict=True) if a is not None), 0)
+    for place, (x, example) in enumerate(zip(tensors, examples, strict=True)):
+        # A model may only index an input by row, as with a padding mask, which ties no sizes together.
+        if axes[place] is None and x.shape[:1] == (size,) and not sizes_of(example)[0].is_number:
+            axes[place] = 0
+    return axes
+
+
 class Trial:
     """With `rows`, it takes that many, and draws many samples at once from copies of them."""
 
@@ -46,15 +58,9 @@ class Trial:
         self._state, self._sample, self.count = state, sample, 0
         self._accepts = private.shape_guard(state.captured.inputs)
         batch = batch_of(state.module)
-        examples = state.captured.inputs, value(state.prefix.outputs)
-        self._inputs, self._outputs = (
-            [None if batch is None else axis_of(batch, x) for x in group] for group in examples
-        )
+        self._inputs = row_axes(state, tensors)
+        self._outputs = [None if batch is None else axis_of(batch, x) for x in value(state.prefix.outputs)]
         size = next((x.shape[a] for x, a in zip(tensors, self._inputs, strict=True) if a is not None), 0)
-        for place, (x, example) in enumerate(zip(tensors, examples[0], strict=True)):
-            # A model may only index an input by row, as with a padding mask, which ties no sizes together.
-            if self._inputs[place] is None and x.shape[:1] == (size,) and not sizes_of(example)[0].is_number:
-                self._inputs[place] = 0
         self._stride = max(1, size // rows) if rows else 1
         self.tensors = [self._picked(x.detach(), axis) for x, axis in zip(tensors, self._inputs, strict=True)]
         self.is_whole = not (rows and size) or None in self._outputs or not self.takes(1)

@@ -1,0 +1,121 @@
+"""What `net.tune` fits, as part of a transformed module's state."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avp_fx.core.errors import AvpError
+from avp_fx.core.storage import Stored
+from avp_fx.estimators.fitted import Recipe
+
+PREFIX = "tuning."
+FORMAT = 1
+"""Of the keys, and of the formulas that the constants were fitted to."""
+UNTUNED = "untuned"
+_WORDS_AT_ONCE = 2**20
+
+
+class Measured(NamedTuple):
+    """One plan's figures on the rows that were kept back. NaN where there is nothing to measure."""
+
+    cost: float
+    """In forward passes, with bfloat16 counted at half."""
+    worth: float
+    bias: float
+    info_worth: float
+    unlike_worth: float
+    """This and the next two are on distorted copies of those rows."""
+    unlike_bias: float
+    unlike_info_worth: float
+
+
+class Tuning(Stored, nn.Module):
+    """Tensors by name. They are no buffers, as their names hold module paths and `to` must not round them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.tensors = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+
+    @classmethod
+    def of(cls, recipe: Recipe | None, model: nn.Module, **groups: Mapping[str, Tensor]) -> "Tuning":
+        tensors = {"format": torch.tensor(FORMAT), "weights": fingerprint(model)}
+        tensors |= {} if recipe is None else {"recipe": torch.tensor([*map(int, recipe)])}
+        return cls(tensors | {f"{group}.{k}": x for group, own in groups.items() for k, x in own.items()})
+
+    def _group(self, group: str) -> dict[str, Tensor]:
+        return _within(self.tensors, f"{group}.")
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """None where the untuned plan was the best."""
+        if "recipe" not in self.tensors:
+            return None
+        *flags, rank = self.tensors["recipe"].tolist()
+        return Recipe(*map(bool, flags), rank)  # type: ignore[call-arg]
+
+    @property
+    def constants(self) -> dict[str, Tensor]:
+        return self._group("constants")
+
+    @property
+    def rates(self) -> dict[str, Tensor]:
+        return self._group("rates")
+
+    @property
+    def measured(self) -> dict[str, Measured]:
+        """For each plan that was tried."""
+        return {name: Measured(*x.tolist()) for name, x in self._group("measured").items()}
+
+    def belongs_to(self, model: nn.Module) -> bool:
+        return torch.equal(self.tensors["weights"], fingerprint(model))
+
+    def for_converted(self, model: nn.Module) -> "Tuning":
+        """For the same weights in another type."""
+        return Tuning(self.tensors | {"weights": fingerprint(model)})
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: x.clone() for name, x in self.tensors.items()})
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        """`restored` has read them."""
+
+    def extra_repr(self) -> str:
+        return str(self.recipe or UNTUNED)
+
+
+def _within(tensors: Mapping[str, Tensor], start: str) -> dict[str, Tensor]:
+    return {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}
+
+
+def restored_tuning(state: Mapping[str, Tensor], prefix: str) -> Tuning | None:
+    """The one that a `state_dict` holds, if it holds one."""
+    if not (tensors := _within(state, prefix + PREFIX)):
+        return None
+    if not {"format", "weights"} <= tensors.keys() or int(tensors["format"]) > FORMAT:
+        raise AvpError(
+            f'The "{PREFIX}" entries are incomplete, or newer than format {FORMAT}. Upgrade avp_fx, or leave '
+            "those keys out and call net.tune again."
+        )
+    return Tuning(tensors)
+
+
+def fingerprint(model: nn.Module) -> Tensor:
+    """A checksum of each stored tensor's bits as float32, weighted by their places. It is the same anywhere."""
+    tensors = (x for x in model.state_dict().values() if isinstance(x, Tensor) and not x.is_meta)
+    return torch.tensor([*map(_checksum, map(_words, tensors))], dtype=torch.int64, device="cpu")
+
+
+def _words(tensor: Tensor) -> Iterable[Tensor]:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    flat = (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
+    return (piece.float().contiguous().view(torch.int32) for piece in flat.split(_WORDS_AT_ONCE))
+
+
+def _checksum(pieces: Iterable[Tensor]) -> int:
+    total = 0
+    for piece in pieces:
+        places = torch.arange(1, 2 * len(piece), 2, device=piece.device) if len(piece) else 1
+        total = (total * 1_000_003 + int((piece * places).sum())) % (2**61 - 1)
+    return total

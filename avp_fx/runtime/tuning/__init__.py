@@ -1,0 +1,1 @@
+"""Fits cheaper plans to samples of the model, and keeps the best."""
