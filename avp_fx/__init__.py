@@ -27,13 +27,14 @@ from avp_fx.core.errors import (
 from avp_fx.results.calibration import Calibration
 from avp_fx.results.plan import EstimatorPlan, NodePlan, NoiseSite, Plan
 from avp_fx.results.result import Moments
+from avp_fx.results.tuning import Tuning
 from avp_fx.runtime.noisy_view import Stochastic
 
 __all__ = [
     "AccuracyError",
     "AddedDropout", "AvpError", "BatchStatistics", "Calibration", "CaptureError", "DroppedCorrelationWarning",
     "EstimatorPlan", "Moments", "MonteCarlo", "NoNoiseError", "NodePlan", "NoiseSite", "OptionError", "Plan",
-    "PlanTooLargeError", "Report", "Stochastic", "Transformed", "UnsupportedOpError", "UntrackedAxisError",
+    "PlanTooLargeError", "Report", "Stochastic", "Transformed", "Tuning", "UnsupportedOpError", "UntrackedAxisError",
     "add_batchnorm_noise", "add_dropout", "calibrate", "check", "moments", "monte_carlo", "predict",
     "register_rule", "stochastic", "transform",
 ]  # fmt: skip

@@ -117,7 +117,9 @@ def _plan(state: Compilation) -> None:
 
 
 def _apply_tuning(state: Compilation) -> None:
-    state.decision = state.untuned if state.tuning is None else tuned(state.facts, state.untuned, state.tuning)
+    state.decision = (
+        state.untuned if state.tuning is None else tuned(state.facts, state.untuned, state.tuning)
+    )
 
 
 def _rewrite(state: Compilation) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from avp_fx.api.tuning import fit
 from avp_fx.core import private
 from avp_fx.core.cloning import snapshot
-from avp_fx.core.errors import AvpError
+from avp_fx.core.errors import AvpError, OptionError
 from avp_fx.core.keywords import example_arguments
 from avp_fx.core.options import Cov, Method, Options, Select
 from avp_fx.passes.capture.export import Call, Captured
@@ -15,6 +16,7 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.results.calibration import Calibration, restored
 from avp_fx.results.plan import Plan
+from avp_fx.results.tuning import Tuning, restored_tuning
 from avp_fx.runtime.capturing_module import CapturingModule, as_call
 from avp_fx.runtime.propagator import Propagator
 
@@ -26,6 +28,7 @@ class Transformed(CapturingModule):
         super().__init__(model, *settings)
         self.options = options
         self.calibration: Calibration | None = None
+        self.tuning: Tuning | None = None
         self._register_hooks()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,6 +38,7 @@ class Transformed(CapturingModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(private.without_load_hooks(state, expect_calibration, follow_weights))
         self.options = Options(**state["options"])
+        self.tuning = getattr(self, "tuning", None)  # which formats 1 to 3 did not have
         self._register_hooks()
 
     def _register_hooks(self) -> None:
@@ -46,7 +50,9 @@ class Transformed(CapturingModule):
         return output if self.calibration is None else self.calibration.forward(output)
 
     def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Propagator:
-        state = Compilation(captured, captured.module, self.options, frozen=self.snapshot is not None)
+        state = Compilation(
+            captured, captured.module, self.options, self.snapshot is not None, tuning=self.tuning
+        )
         program = Propagator(state, call, modes, compiles, bool(self.rates))
         self.cache.warned = self.cache.warned or program.warn_of_dropped_correlations()
         return program
@@ -66,32 +72,64 @@ class Transformed(CapturingModule):
         self.prepared(call)
         return self.cache.latest.attribute(call.tensors)
 
+    def tune(self, *args: Any, progress: bool = True, **kwargs: Any) -> "Transformed":
+        """Fits a cheaper plan to samples of the model on these inputs, and freezes. Returns the module itself.
+
+        It takes the arguments of one call with a few dozen rows, or a loader as `predict` does, and no labels.
+        The untuned plan stays unless another surely gives more worth for its cost on rows that were kept
+        back. The fit is saved in the `state_dict`, and `unfreeze` drops it. If it raises, nothing has changed.
+        """
+        if self.options.cov in ("full", "diag") or self.options.method == "taylor":
+            raise OptionError(
+                "tune chooses the covariance for itself, by matching moments. Leave cov and method out of "
+                "transform."
+            )
+        before = self.snapshot, self.cache, self.tuning
+        try:
+            self.tuning = None
+            self.tuning = fit(self.freeze(), args, kwargs, progress)
+        except BaseException:
+            self.tuning = before[2]
+            vars(self).update(snapshot=before[0], cache=before[1])
+            raise
+        return self
+
     def freeze(self) -> "Transformed":
         """Answers from now on for a copy of the model as it is, and caches all that derives from its weights.
 
-        `load_state_dict` and `to` on this module take a new copy. Returns the module itself.
+        `load_state_dict` and `to` on this module take a new copy. A fit from `tune` stays only if
+        the weights are those that it was fitted to. Returns the module itself.
         """
-        self.use(snapshot(self.model))
+        copied = snapshot(self.model)
+        if self.tuning is not None and not self.tuning.belongs_to(copied):
+            self.tuning = None
+        self.use(copied)
         return self
 
     def unfreeze(self) -> "Transformed":
-        """Follows the model's weights again."""
+        """Follows the model's weights again, and drops any fit from `tune`."""
+        self.tuning = None
         self.use(None)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transformed":
+        tuning, types = self.tuning, [x.dtype for x in self.model.parameters()]
+        applies = tuning is not None and tuning.belongs_to(self.model)
         super()._apply(fn, recurse)
+        if tuning is not None and applies and types != [x.dtype for x in self.model.parameters()]:
+            self.tuning = tuning.for_converted(self.model)
         follow_weights(self)
         return self
 
 
 def expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    # A calibration belongs to the weights that it was saved with.
+    # A calibration and a tuning belong to the weights that they were saved with.
+    net.tuning = restored_tuning(state, prefix)
     net.calibration = restored(state, prefix, next((x.device for x in net.model.parameters()), None))
 
 
 def follow_weights(net: Transformed, *_: Any) -> None:
-    if net.snapshot is not None:
+    if net.snapshot is not None or net.tuning is not None:
         net.freeze()
 
 

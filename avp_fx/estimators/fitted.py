@@ -166,7 +166,10 @@ class Fitted(Estimator):
             if shift is not None:
                 gain, added = (x.movedim(-1, axis) for x in context.corrections(own, state))
                 var, shift = var * gain.exp(), shift + added
-        return belief if shift is None else replace(belief, mean=mean.addcmul(std, shift), diagonal=var)
+        if shift is None:
+            return belief
+        run.shifts[n] = std * shift
+        return replace(belief, mean=mean + run.shifts[n], diagonal=var)
 
     def mode_var(self, run: Run, n: int, operand: Belief) -> Tensor:
         std = root(operand.var).expand_as(operand.mean)

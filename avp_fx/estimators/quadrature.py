@@ -74,7 +74,8 @@ class Quadrature(Estimator):
         sides: dict[int, Belief] = {}
         for n, belief in run.beliefs.items():
             node, rows = run.design.graph.nodes[n], run.rows(n)
-            sides[n] = rule.given(belief, rule.sides.applied(n, run.linearized(n, sides), rows).mean, rows)
+            means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
+            sides[n] = rule.given(belief, means + run.shifts[n] if n in run.shifts else means, rows)
             if node.kind == "nonlinear" and (fresh := run.linear[n].fresh) is not None:
                 operands = [(run.beliefs[x], sides[x]) for x in node.operands]
                 covariance = covariance - _counted_twice(fresh, operands, run.cotangents[n], rows)

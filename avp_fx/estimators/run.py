@@ -59,6 +59,8 @@ class Run:
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
     skewness: dict[int, Tensor] = field(default_factory=dict)
     """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
+    shifts: dict[int, Tensor] = field(default_factory=dict)
+    """What fitted constants have added to a rule's mean."""
     states: dict[int | None, Tensor] = field(default_factory=dict)
     """Of the nodes that have a fitted context."""
     cases: Joint = field(init=False)

@@ -418,18 +418,6 @@ def class_axis(result: Moments, default: int | None) -> int | None:
     return default if result._link is None else result._link.dim
 
 
-def variance_of_sum(result: Moments, weights: Tensor, dim: int) -> Tensor:
-    """Of Σ weights × entries along `dim`, which is kept. The correlation must be a factor, right along it."""
-    whole, var = result._structure, result._epistemic
-    gained = (weights if whole.gain is None else weights * whole.gain).movedim(dim, -1)
-    columns = whole.columns.flatten(1)
-    # Each entry's own square is replaced by its variance.
-    between = (gained @ columns.T).square() - gained.square() @ columns.square().T
-    if whole.scales is not None:
-        between = between * whole.scales.squeeze(dim + 1).movedim(0, -1)
-    return between.sum(-1).unsqueeze(dim) + (weights.square() * var).sum(dim, keepdim=True)
-
-
 def sampled_probabilities(result: Moments, dim: int | None) -> Iterator[Tensor]:
     """The class probabilities of the samples that a result of `monte_carlo` kept, in batches."""
     axis, kind = result._class_axis(dim), result._kind

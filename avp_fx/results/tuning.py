@@ -1,5 +1,6 @@
 """What `net.tune` fits, as part of a transformed module's state."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -68,6 +69,23 @@ class Tuning(Stored, nn.Module):
         """For each plan that was tried."""
         return {name: Measured(*x.tolist()) for name, x in self._group("measured").items()}
 
+    def described(self) -> list[str]:
+        """For the notes of a plan."""
+        if not (measured := self.measured):
+            return ["net.tune kept the untuned plan, which is exact or as cheap as any other."]
+        verdict = (
+            f"chose {self.recipe}"
+            if self.recipe is not None
+            else "kept the untuned plan, as no other surely gains"
+        )
+        lines = [f"net.tune {verdict}. It measured on the rows that it kept back (and on distorted copies):"]
+        for name, x in measured.items():
+            figures = f"worth {x.worth:.0f} ({x.unlike_worth:.0f}), bias {x.bias:.2f} ({x.unlike_bias:.2f})"
+            if not math.isnan(x.info_worth):
+                figures += f", information worth {x.info_worth:.0f} ({x.unlike_info_worth:.0f})"
+            lines.append(f"  {name}: {x.cost:.1f} passes, {figures}")
+        return lines
+
     def belongs_to(self, model: nn.Module) -> bool:
         return torch.equal(self.tensors["weights"], fingerprint(model))
 
@@ -82,7 +100,7 @@ class Tuning(Stored, nn.Module):
         """`restored` has read them."""
 
     def extra_repr(self) -> str:
-        return str(self.recipe or UNTUNED)
+        return UNTUNED if self.recipe is None else str(self.recipe)
 
 
 def _within(tensors: Mapping[str, Tensor], start: str) -> dict[str, Tensor]:
@@ -108,7 +126,9 @@ def fingerprint(model: nn.Module) -> Tensor:
 
 
 def _words(tensor: Tensor) -> Iterable[Tensor]:
-    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    dense = (
+        tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    )
     flat = (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
     return (piece.float().contiguous().view(torch.int32) for piece in flat.split(_WORDS_AT_ONCE))
 

@@ -79,6 +79,12 @@ class CapturingModule(Stored, private.Findable):
     def use(self, snapshot: nn.Module | None) -> None:
         vars(self).update(snapshot=snapshot, cache=_Cache())
 
+    def keep_only(self, program: Any) -> None:
+        """Forgets the other captures, and how this one ran."""
+        entries = self.cache.by_signature.items()
+        kept = {key: [x for x in own if x.program is program] for key, own in entries}
+        self.cache = _Cache(kept, latest=program)
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("model", "select", "rates") and "cache" in vars(self):
@@ -146,8 +152,7 @@ class CapturingModule(Stored, private.Findable):
         return found[1]
 
     def _entries(self, call: Call) -> list[_Entry]:
-        signature = call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
-        return self.cache.by_signature.setdefault(signature, [])
+        return self.cache.by_signature.setdefault(signature(call), [])
 
     def _entry(self, call: Call) -> _Entry:
         entries = self._entries(call)
@@ -234,6 +239,11 @@ def capturing() -> Iterator[None]:
         after.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
         yield
+
+
+def signature(call: Call) -> Any:
+    """Calls that differ in this never share a capture."""
+    return call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -24,6 +24,7 @@ from avp_fx.passes.plan.explain import explain
 from avp_fx.passes.plan.planner import Decision
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
+from avp_fx.results.tuning import Tuning
 from avp_fx.runtime.capturing_module import capturing
 from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.verification.trial import Sample
@@ -55,6 +56,19 @@ class Propagator:
         self.accepts = private.shape_guard(state.captured.inputs)
         vars(self).pop("plan", None)
 
+    def retune(self, tuning: Tuning, tensors: Sequence[Tensor]) -> None:
+        """For a capture that `tuning` was fitted on, such as with these tensors."""
+        state = copy.copy(self.state)
+        state.tuning = tuning
+        if tuning.recipe is None:
+            self.state = state
+            vars(self).pop("plan", None)
+            return
+        state.bfloat16 = True
+        with capturing():
+            self._adopt(run_passes(state, start="apply the tuning"))
+        self._unverified = tensors if state.options.verifies else None
+
     def verify(self, tensors: Sequence[Tensor] | None = None, results: Any = None) -> None:
         """Once: on a call and its results, or else on the call that was captured."""
         with capturing():
@@ -72,8 +86,11 @@ class Propagator:
             self._refusal = str(error)
         if decision is not None and decision is not self.state.decision:
             state = copy.copy(self.state)
-            state.decision, state.bfloat16 = decision, False
+            is_untuned = decision.design is state.untuned.design
+            state.decision, state.bfloat16 = decision, is_untuned
             self._adopt(run_passes(state, start="rewrite"))
+            if is_untuned:
+                return self._settle(tensors, None)
         self._idle_trials += decision is None
         if decision is not None or self._idle_trials == _MOST_IDLE_TRIALS:
             self._unverified = None
@@ -82,7 +99,7 @@ class Propagator:
     def plan(self) -> Plan:
         state, rows = self.state, self.state.facts.row_count
         rejected = self._modes.rejected.items()
-        notes = list(state.decision.notes)
+        notes = [*(state.tuning.described() if state.tuning else ()), *state.decision.notes]
         notes += [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
         if state.bfloat16:
             notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")

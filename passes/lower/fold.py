@@ -22,7 +22,11 @@ def fold_constants(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.Graph
     given, constant = set(known), set(known)
     for node in graph.nodes:
         is_learnt = node.op == "get_attr" and getattr(node.meta.get("val"), "requires_grad", False)
-        if node.op in ("call_function", "get_attr") and not is_learnt and constant.issuperset(node.all_input_nodes):
+        if (
+            node.op in ("call_function", "get_attr")
+            and not is_learnt
+            and constant.issuperset(node.all_input_nodes)
+        ):
             constant.add(node)
     # A caller may write to what is returned, so that is never a stored tensor itself.
     stored = given | set(filter(_worth_storing, constant - set(graph.output_node().all_input_nodes)))

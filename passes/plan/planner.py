@@ -17,11 +17,15 @@ class Decision(NamedTuple):
     """For each estimator that is not in the design: why."""
     notes: tuple[str, ...] = ()
 
-    def replaced(self, design: Design, note: str, why: str = "the stronger plan does without it") -> "Decision":
+    def replaced(
+        self, design: Design, note: str, why: str = "the stronger plan does without it"
+    ) -> "Decision":
         reasons = dict.fromkeys((e.name for e in self.design.estimators), why)
         unused = {kind.name for kind in ESTIMATORS if not design.uses(kind)}
         return Decision(
-            design, {k: why for k, why in (self.left_out | reasons).items() if k in unused}, (note,) * bool(note)
+            design,
+            {k: why for k, why in (self.left_out | reasons).items() if k in unused},
+            (note,) * bool(note),
         )
 
 

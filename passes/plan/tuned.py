@@ -88,7 +88,9 @@ def tuned(facts: Dependence, untuned: Decision, tuning: Tuning) -> Decision:
 
 def _filled(facts: Dependence, design: Design, tuning: Tuning) -> bool:
     own, names, given = fitted(design), named(facts, design), tuning.constants
-    if {key: own.shapes[n][role] for key, (n, role) in names.items()} != {k: x.shape for k, x in given.items()}:
+    if {key: own.shapes[n][role] for key, (n, role) in names.items()} != {
+        k: x.shape for k, x in given.items()
+    }:
         return False
     own.constants.update({n: {} for n in own.shapes})
     for key, (n, role) in names.items():

@@ -7,6 +7,8 @@ between and no correlation between its branches to track.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from avp_fx.core.gaussian import PERIODIC_POINTS
@@ -19,6 +21,7 @@ from avp_fx.rules.registry import RULES, is_pointwise
 
 _AFFINE = {aten.add, aten.sub, aten.rsub, aten.neg, aten.clone, aten.alias, aten._to_copy, aten.mul}
 _JUMPS = {aten.floor, aten.ceil, aten.round, aten.trunc}
+_GELU_CURVES, _ARITHMETIC = editing.families("tanh erf"), editing.families("add mul div pow")
 _PERIODIC = editing.families("sin cos tan sinc frac remainder fmod")
 
 
@@ -128,7 +131,9 @@ def _fuse(members: list[fx.Node]) -> None:
     fixed = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if not is_random(x)))
     function = _Chain([start, *fixed], members)
     with end.graph.inserting_before(end):
-        if all(map(is_affine, members)):
+        if not (fixed or uniform) and (form := _as_gelu(function, members)):
+            fused = end.graph.call_function(aten.gelu.default, (start,), {"approximate": form})
+        elif all(map(is_affine, members)):
             fused = end.graph.call_function(line, (function, start, *fixed))  # type: ignore[arg-type]
         else:
             one_signed = any(start in node.args[:2] and _has_edge(node) for node in members)
@@ -142,6 +147,20 @@ def _fuse(members: list[fx.Node]) -> None:
         "origin": "+".join(names),
     }
     end.replace_all_uses_with(fused)
+
+
+def _as_gelu(function: "_Chain", members: Sequence[fx.Node]) -> str | None:
+    """Which form of GELU the chain spells out, if any. Its rule is many times cheaper than a grid."""
+    used = set(map(family, members))
+    if used.isdisjoint(_GELU_CURVES) or not used <= _GELU_CURVES | _ARITHMETIC:
+        return None
+    x = torch.linspace(-6, 6, 97, dtype=torch.float64, device="cpu").sinh()
+    forms = (
+        form
+        for form in ("none", "tanh")
+        if torch.allclose(function(x), F.gelu(x, approximate=form), 1e-6, 1e-6)
+    )
+    return next(forms, None)
 
 
 def _has_edge(node: fx.Node) -> bool:

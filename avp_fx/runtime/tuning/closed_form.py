@@ -34,13 +34,15 @@ class Targets(NamedTuple):
     """For each output: (count, features), from some positions of each sample."""
 
 
-def targets(state: Compilation, teacher: Teacher, designs: Sequence[Design], example: Example, count: int) -> Targets:
+def targets(
+    state: Compilation, teacher: Teacher, designs: Sequence[Design], example: Example, count: int
+) -> Targets:
     numbers = sorted({n for design in designs for n in fitted(design).shapes})
     sums = {n: Sums() for n in numbers}
     kept: dict[int, list[Tensor]] = {n: [] for n in state.facts.outputs if n in sums}
     places: dict[int, Tensor] = {}
     for sample in teacher.nodes(numbers, example, count):
-        for n, x in sample.items():
+        for n, x in zip(numbers, sample, strict=True):
             apart = sums[n].add(x[None])
             if n in kept:
                 flat = _by_position(apart, designs[0].graph.nodes[n])

@@ -1,14 +1,15 @@
 """The inputs of a fit: groups of a few rows, and distorted copies that stand for what was not foreseen."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from avp_fx.core.private import hint
 from avp_fx.passes.lower.batches import sizes_of
 from avp_fx.passes.pipeline import Compilation
+from avp_fx.runtime.verification.trial import row_axes
 
 Example = list[Tensor]
 """The tensors of one call."""
@@ -16,19 +17,23 @@ _LEAST_LENGTH_TO_VARY = 8
 
 
 class Examples:
-    """Cuts, joins and distorts calls. `runs` says whether the capture and the model take such tensors."""
+    """Cuts, joins and distorts calls. `runs` says whether the capture takes such tensors, longer ones too."""
 
-    def __init__(self, state: Compilation, axes: Sequence[int | None], runs: Callable[[Example], bool]) -> None:
-        self._state, self.axes, self._runs = state, axes, runs
+    def __init__(
+        self, state: Compilation, like: Sequence[Tensor], runs: Callable[[Example, bool], bool]
+    ) -> None:
+        self._state, self.axes, self._runs = state, row_axes(state, like), runs
         self._verdicts: dict[Any, bool] = {}
+        self.are_rows_apart = any(axis is not None for axis in self.axes)
+        self.captured_rows = hint(self.rows(state.captured.inputs))
 
-    def rows(self, example: Example) -> int:
+    def rows(self, example: Sequence[Tensor]) -> int:
         """A call whose rows cannot be taken apart counts as one."""
         return next((x.shape[a] for x, a in zip(example, self.axes, strict=True) if a is not None), 1)
 
-    def takes(self, example: Example) -> bool:
+    def takes(self, example: Example, is_longer: bool = False) -> bool:
         if (key := tuple(x.shape for x in example)) not in self._verdicts:
-            self._verdicts[key] = self._runs(example)
+            self._verdicts[key] = self._runs(example, is_longer)
         return self._verdicts[key]
 
     def picked(self, example: Example, rows: slice) -> Example:
@@ -41,7 +46,7 @@ class Examples:
 
     def are_alike(self, first: Example, second: Example) -> bool:
         """Whether they can be joined."""
-        if all(axis is None for axis in self.axes):
+        if not self.are_rows_apart:
             return False
         pairs = zip(self.picked(first, slice(1)), self.picked(second, slice(1)), self.axes, strict=True)
         return all(a.shape == b.shape and (axis is not None or torch.equal(a, b)) for a, b, axis in pairs)
@@ -49,20 +54,25 @@ class Examples:
     def distorted(self, example: Example, peers: Example, strength: float) -> Example:
         """`peers` has more rows of the same shape, whose range each entry stays within."""
         triples = zip(example, peers, self.axes, strict=True)
-        changed = [x if axis is None and any(a is not None for a in self.axes) else _distorted(x, like, axis, strength) for x, like, axis in triples]
+        changed = [
+            x if axis is None and self.are_rows_apart else _distorted(x, like, axis, strength)
+            for x, like, axis in triples
+        ]
         resized = self._resized(changed)
-        return resized if self.takes(resized) else changed
+        return resized if self.takes(resized, is_longer=True) else changed
 
     def _resized(self, example: Example) -> Example:
-        """Each length that may vary is halved, kept or doubled."""
-        factor = cache(lambda _: (0.5, 1, 1, 2)[int(torch.randint(4, (), device="cpu"))])
-        found = []
+        """Each length that may vary is halved, kept, or doubled by the next row. Repeating a text would not do."""
+        choice, found = int(torch.randint(4, (), device="cpu")), []
         for x, traced, rows in zip(example, self._state.captured.inputs, self.axes, strict=True):
             for axis, size in enumerate(sizes_of(traced)):
-                if size.is_symbol and rows not in (None, axis) and (old := x.shape[axis]) >= _LEAST_LENGTH_TO_VARY:
-                    # The first and the last token stay, since they mark the ends.
-                    inner = 1 + torch.arange(int(old * factor(old)) - 2, device=x.device) % (old - 2)
-                    x = x.index_select(axis, torch.nn.functional.pad(inner, [1, 1]).index_fill(0, inner.new_tensor(-1), old - 1))
+                if size.is_symbol and rows not in (None, axis) and x.shape[axis] >= _LEAST_LENGTH_TO_VARY:
+                    # The first and the last token mark the ends, so they stay there.
+                    inner, last = x.narrow(axis, 1, x.shape[axis] - 1), x.narrow(axis, -1, 1)
+                    if choice == 0:
+                        x = torch.cat([x.narrow(axis, 0, x.shape[axis] // 2), last], axis)
+                    elif choice == 1 and x.shape[rows] > 1:
+                        x = torch.cat([x.narrow(axis, 0, x.shape[axis] - 1), inner.roll(1, rows)], axis)
             found.append(x)
         return found
 

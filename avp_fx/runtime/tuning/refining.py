@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from avp_fx.core.numerics import TINY, finite, root
-from avp_fx.estimators.context import Constants
 from avp_fx.estimators.heuristics import CONTEXT_UNITS, MOST_FEATURES_IN_A_CONTEXT
-from avp_fx.results.result import Moments, variance_of_sum
+from avp_fx.estimators.interface import Design
+from avp_fx.passes.plan.tuned import fitted
+from avp_fx.results.result import Moments
 from avp_fx.runtime.tuning.examples import Example
 from avp_fx.runtime.tuning.sampled import Sampled
 from avp_fx.runtime.tuning.scoring import Predict
-import os
-_RATE = float(os.environ.get("LR",0.02))
-_RATE_OF_A_SHIFT = float(os.environ.get("LS",0.2))
+
+# For a node with ample positions in a lesson. With fewer, each step is noisier, and a shift suffers most.
+_RATE, _SHARE_FOR_A_SHIFT, _AMPLE_POSITIONS = 0.02, 0.2, 2000
 # Beside the squared errors of the mean and the deviation.
-_CONTRAST_WEIGHT, _QUIET_WEIGHT = float(os.environ.get("CW",0.5)), 0.03
+_CONTRAST_WEIGHT, _QUIET_WEIGHT = 0.5, 0.03
 _CHECKS, _PATIENCE = 10, 3
 
 
@@ -27,35 +28,58 @@ class Lesson(NamedTuple):
     outputs: Sequence[Sampled]
 
 
-def learnt(constants: Sequence[Constants]) -> list[tuple[Tensor, float]]:
-    """The tensors to learn, each with its rate. A vocabulary's are too many for so few rows."""
-
-    def rate(role: str, x: Tensor) -> float:
-        own = _RATE * (_RATE_OF_A_SHIFT if role.startswith("shift") else 1)
-        return own * min(1, CONTEXT_UNITS / x.shape[-1]) ** 0.5 if role.endswith("weights") else own
-
-    def is_learnt(role: str, x: Tensor) -> bool:
-        return role != "usual" and max(x.shape, default=1) <= MOST_FEATURES_IN_A_CONTEXT
-
-    return [(x, rate(role, x)) for own in constants for role, x in own.items() if is_learnt(role, x)]
+def learnt(design: Design, rows: int) -> list[tuple[Tensor, float]]:
+    """The tensors to learn from lessons of so many rows, each with its rate. A vocabulary's are too many."""
+    found = []
+    for n, own in fitted(design).constants.items():
+        node = design.graph.nodes[n]
+        ease = min(1, rows * node.size / math.prod(node.along(node.features)) / _AMPLE_POSITIONS) ** 0.25
+        for role, x in own.items():
+            rate = _RATE * ease * (_SHARE_FOR_A_SHIFT * ease**2 if role.startswith("shift") else 1)
+            rate *= min(1, CONTEXT_UNITS / x.shape[-1]) ** 0.5 if role.endswith("weights") else 1
+            if role != "usual" and max(x.shape, default=1) <= MOST_FEATURES_IN_A_CONTEXT:
+                found.append((x, rate))
+    return found
 
 
 def loss(ours: Moments, true: Sampled, axis: int | None, usual: Sequence[float]) -> Tensor:
     """`usual` holds the mean squares of the deviation and of the contrast, over all lessons."""
-    std, scale = root(ours.var), (true.std.square().mean() + usual[0]) / 2 + TINY
-    apart = (finite(ours.mean) - finite(true.mean)).nan_to_num(0)
+    mean, var = (_picked(x, true, axis) for x in (ours.mean, ours.var))
+    std, scale = root(var), (true.std.square().mean() + usual[0]) / 2 + TINY
+    apart = (finite(mean) - finite(true.mean)).nan_to_num(0)
     error = (std - true.std).square()
     total = (apart.square() + error).mean() / scale
     # The quiet entries are most of a map, and count for little above.
     total = total + _QUIET_WEIGHT * (error / ((std.detach() + true.std).square() / 4 + scale / 100)).mean()
     if axis is None or true.probs is None or true.contrast is None:
         return total
-    var = (true.probs * ours.var).sum(axis, keepdim=True) - variance_of_sum(ours, true.probs, axis)
+    var = (true.probs * (1 - true.probs) * var).sum(axis, keepdim=True) - _between_classes(ours, true, axis)
     scale = (true.contrast.square().mean() + usual[1]) / 2 + TINY
     contrast = (var.clamp_min(0) + 1e-4 * scale).sqrt()
     shift = apart - (true.probs * apart).sum(axis, keepdim=True)
     error = (contrast - true.contrast).square() + (true.probs * shift.square()).sum(axis, keepdim=True) / 4
     return total + _CONTRAST_WEIGHT * error.mean() / scale
+
+
+def _picked(x: Tensor, true: Sampled, axis: Any) -> Tensor:
+    return x if true.picks is None else x.gather(axis, true.picks)
+
+
+def _between_classes(ours: Moments, true: Sampled, axis: int) -> Tensor:
+    """The sum of pᵢ pⱼ Cov(yᵢ, yⱼ) over different classes, for the factors of a fitted output."""
+    whole: Any = ours._correlation
+    if whole is None or axis in whole.independent:
+        return ours.var.new_zeros(())
+    gained, factors = (
+        (true.probs * _picked(whole.gain, true, axis)).movedim(axis, -1),
+        whole.columns.flatten(1).T,
+    )
+    if true.picks is not None:
+        gained, factors = gained[..., None, :], factors[true.picks.movedim(axis, -1)]
+    between = (gained @ factors).square() - gained.square() @ factors.square()
+    between = between if true.picks is None else between.squeeze(-2)
+    scales = 1 if whole.scales is None else whole.scales.squeeze(axis + 1).movedim(0, -1)
+    return (between * scales).sum(-1).unsqueeze(axis)
 
 
 def _usual(outputs: Sequence[Sampled]) -> tuple[float, float]:
@@ -73,8 +97,12 @@ def refine(
     error: Callable[[], float],
 ) -> Iterator[None]:
     """Yields after each step. It leaves the tensors as they were when `error`, on other rows, was least."""
-    optimiser = torch.optim.Adam([{"params": [x], "lr": rate} for x, rate in tensors], betas=(0.9, 0.99), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 20, 1) * (1.02 - step / steps))
+    optimiser = torch.optim.Adam(
+        [{"params": [x], "lr": rate} for x, rate in tensors], betas=(0.9, 0.99), fused=True
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / 20, 1) * (1.02 - step / steps)
+    )
     usual = [_usual(outputs) for outputs in zip(*(lesson.outputs for lesson in lessons), strict=True)]
     values, order = [x for x, _ in tensors], list[int]()
     least, best, stale = error(), [x.detach().clone() for x in values], 0
@@ -90,7 +118,6 @@ def refine(
         yield
         if step * _CHECKS % steps < _CHECKS:
             now = error()
-            print(step, 1/now, flush=True)
             stale = 0 if now < least else stale + 1
             least, best = (least, best) if stale else (now, [x.detach().clone() for x in values])
             if stale == _PATIENCE:

@@ -1,30 +1,36 @@
 """What samples of the captured graph show of its nodes. A fit learns from that, and is judged by it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from avp_fx.core import private
-from avp_fx.passes.editing import copied, value
-from avp_fx.passes.lower import kernels
+from avp_fx.core.numerics import TINY
+from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.results.classification import as_probabilities, entropy, information
+from avp_fx.runtime.node_sampler import NodeSampler
 from avp_fx.runtime.tuning.examples import Example, Examples
+from avp_fx.runtime.verification.discrepancy import thinned
 
 # An enlarged batch has up to this many multiply-adds, and this many entries in its largest node.
 _WORK_AT_ONCE, _ENTRIES_AT_ONCE = 2**35, 2**21
-_PILOT_SAMPLES = 8
+_PILOT_SAMPLES = 4
+# Of a vocabulary, a lesson keeps this many likely entries at each position, and as many others.
+_PICKS = 256
 
 
 class Sampled(NamedTuple):
-    """Of one output. The last three are None unless it has an axis of features, which count as classes."""
+    """Of one output. The later fields are None unless it has an axis of features, which count as classes."""
 
     mean: Tensor
     std: Tensor
+    picks: Tensor | None = None
+    """Where the classes are very many: those that the other fields hold."""
     probs: Tensor | None = None
     """Rough probabilities of the classes."""
     contrast: Tensor | None = None
@@ -66,22 +72,14 @@ def class_axis(state: Compilation, n: int) -> int | None:
 class Teacher:
     def __init__(self, state: Compilation, examples: Examples) -> None:
         self._state, self._examples = state, examples
-        self._outputs = self._returning(state.facts.outputs)
+        self._sampler = NodeSampler(state.simplified)
         batch = batch_of(state.module)
         self._axes = [batch and axis_of(batch, value(state.facts.nodes[n])) for n in state.facts.outputs]
 
-    def _returning(self, numbers: Sequence[int]) -> Any:
-        module = copied(self._state.simplified)
-        twins = dict(zip(self._state.simplified.graph.nodes, module.graph.nodes, strict=True))
-        module.graph.output_node().args = ([twins[self._state.facts.nodes[n]] for n in numbers],)
-        kernels.use_channels_last(module.graph, [])
-        kernels.free_layouts(module.graph)
-        return private.forward_of(module)
-
-    def nodes(self, numbers: Sequence[int], example: Example, count: int) -> Iterator[dict[int, Tensor]]:
-        """One sample at a time."""
-        run, weights = self._returning(numbers), self._state.captured.weights()
-        return (dict(zip(numbers, run(*weights, *example), strict=True)) for _ in range(count))
+    def nodes(self, numbers: Sequence[int], example: Example, count: int) -> Iterator[list[Tensor]]:
+        """So many samples of these nodes, one at a time."""
+        wanted = [self._state.facts.nodes[n] for n in numbers]
+        return self._sampler.samples(wanted, [*self._state.captured.weights(), *example], count)
 
     def _stacks(self, example: Example, count: int) -> Iterator[list[Tensor]]:
         graph, rows = self._state.untuned.design.graph, self._examples.rows(example)
@@ -90,51 +88,93 @@ class Teacher:
         tiled = self._examples.joined([example] * at_once)
         if None in self._axes or not self._examples.takes(tiled):
             at_once, tiled = 1, example
-        for _ in range(count // at_once):
-            pairs = zip(self._outputs(*self._state.captured.weights(), *tiled), self._axes, strict=True)
+        for outputs in self.nodes(self._state.facts.outputs, tiled, count // at_once):
+            pairs = zip(outputs, self._axes, strict=True)
             yield [x[None] if at_once == 1 else x.unflatten(a, (at_once, -1)).movedim(a, 0) for x, a in pairs]
 
     def outputs(self, example: Example, count: int, informs: bool) -> list[Sampled]:
         """`count` is a power of two. Either the `information` is measured, or the `contrast`."""
-        tallies = [_Output(class_axis(self._state, n), informs) for n in self._state.facts.outputs]
-        for stacks in self._stacks(example, count):
-            for tally, stack in zip(tallies, stacks, strict=True):
+        axes, stacks = (
+            [class_axis(self._state, n) for n in self._state.facts.outputs],
+            self._stacks(example, count),
+        )
+        pilot = [next(stacks)]
+        while sum(len(own[0]) for own in pilot) < min(count, _PILOT_SAMPLES):
+            pilot.append(next(stacks))
+        kinds = (_Informing if informs else _Plain if axis is None else _Contrasting for axis in axes)
+        tallies = [
+            kind(first, axis) for kind, first, axis in zip(kinds, zip(*pilot, strict=True), axes, strict=True)
+        ]
+        for own in chain(pilot, stacks):
+            for tally, stack in zip(tallies, own, strict=True):
                 tally.add(stack)
         return [tally.sampled() for tally in tallies]
 
 
-class _Output:
-    def __init__(self, axis: int | None, informs: bool) -> None:
-        self._axis, self._informs, self._own, self._averages = axis, informs, Sums(), Sums()
-        self._probs: Any = 0
-        self._entropy: Any = 0
-        self._waiting: list[Tensor] = []
+class _Plain:
+    def __init__(self, pilot: Sequence[Tensor], axis: Any) -> None:
+        self._axis, self._own = axis, Sums()
 
     def add(self, samples: Tensor) -> None:
-        is_pilot, apart, axis = self._own.count < _PILOT_SAMPLES, self._own.add(samples), self._axis
-        if axis is None:
-            return
-        if is_pilot or self._informs:
-            probs = as_probabilities(samples, axis, None).nan_to_num_(0)
-            self._probs = probs.sum(0).add_(self._probs)
-            self._entropy = self._entropy + (entropy(probs, axis, 1).sum(0) if self._informs else 0)
-        if not self._informs:
-            self._waiting.append(apart)
-            self._weigh(self._waiting if self._own.count >= _PILOT_SAMPLES else ())
-
-    def _weigh(self, stacks: Iterable[Tensor]) -> None:
-        assert self._axis is not None
-        for apart in stacks:
-            self._averages.add((apart * self._probs).sum(self._axis + 1, keepdim=True))
-            self._waiting = []
+        self._own.add(samples)
 
     def sampled(self) -> Sampled:
-        plain, axis, count = Sampled(self._own.mean, self._own.var.sqrt()), self._axis, self._own.count
-        if axis is None:
-            return plain
-        if self._informs:
-            return plain._replace(information=information(self._probs / count, self._entropy / count, axis))
-        total = self._probs.sum(axis, keepdim=True).clamp_min(1)
-        probs = self._probs / total
-        var = (probs * self._own.var).sum(axis, keepdim=True) - self._averages.var / total.square()
-        return plain._replace(probs=probs, contrast=var.clamp_min(0).sqrt())
+        return Sampled(self._own.mean, self._own.var.sqrt())
+
+
+class _Informing(_Plain):
+    """Its mean and deviation are thinned."""
+
+    _probs: Any = 0
+    _entropy: Any = 0
+
+    def add(self, samples: Tensor) -> None:
+        self._own.add(thinned(samples, 1))
+        if self._axis is not None:
+            probs = as_probabilities(samples, self._axis, None)
+            self._probs = probs.sum(0).add_(self._probs)
+            self._entropy = entropy(probs, self._axis, 1).sum(0).add_(self._entropy)
+
+    def sampled(self) -> Sampled:
+        if self._axis is None:
+            return super().sampled()
+        count = self._own.count
+        return (
+            super()
+            .sampled()
+            ._replace(information=information(self._probs / count, self._entropy / count, self._axis))
+        )
+
+
+class _Contrasting(_Plain):
+    def __init__(self, pilot: Sequence[Tensor], axis: int) -> None:
+        super().__init__(pilot, axis)
+        probs = (
+            torch.cat([as_probabilities(x, axis, None).mean(0, keepdim=True) for x in pilot])
+            .mean(0)
+            .nan_to_num_(0)
+        )
+        self._picks, self._averages = None, Sums()
+        if probs.shape[axis] > 4 * _PICKS:
+            self._picks, probs = _picked(probs, axis)
+        self._probs = probs / probs.sum(axis, keepdim=True).clamp_min(TINY)
+
+    def add(self, samples: Tensor) -> None:
+        if self._picks is not None:
+            samples = samples.gather(self._axis + 1, self._picks.expand(len(samples), *self._picks.shape))
+        self._averages.add((self._own.add(samples) * self._probs).sum(self._axis + 1, keepdim=True))
+
+    def sampled(self) -> Sampled:
+        var = (self._probs * self._own.var).sum(self._axis, keepdim=True) - self._averages.var
+        return (
+            super().sampled()._replace(picks=self._picks, probs=self._probs, contrast=var.clamp_min(0).sqrt())
+        )
+
+
+def _picked(probs: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Some likely classes, by priority sampling, with weights that stand for all; and some others, with none."""
+    priorities, likely = (probs / torch.rand_like(probs).clamp_min(1e-9)).topk(_PICKS + 1, axis)
+    likely, weights = likely.narrow(axis, 0, _PICKS), priorities.narrow(axis, _PICKS, 1)
+    weights = torch.maximum(probs.gather(axis, likely), weights)
+    others = torch.randint_like(likely, probs.shape[axis])
+    return torch.cat([likely, others], axis), torch.cat([weights, torch.zeros_like(weights)], axis)

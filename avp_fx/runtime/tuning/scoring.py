@@ -12,11 +12,26 @@ import torch
 from torch import Tensor
 
 from avp_fx.results.result import Moments
+from avp_fx.results.tuning import Measured
 from avp_fx.runtime.tuning.examples import Example
 from avp_fx.runtime.tuning.sampled import Sampled
 from avp_fx.runtime.verification.discrepancy import thinned
 
 Predict = Callable[[Example], list[Moments]]
+
+
+class _Bars(NamedTuple):
+    """A tuned plan must reach these worths, or else this `share` of the untuned plan's."""
+
+    worth: float
+    info_worth: float
+    share: float
+    bias: float
+
+
+_FAMILIAR, _UNLIKE = _Bars(25, 10, 0.8, 0.12), _Bars(15, 8, 0.6, 0.2)
+# However cheap it is, it keeps this share of each worth. And a count of work is only so good a guide to time.
+_LEAST_SHARE, _LEAST_GAIN = 1 / 3, 1.2
 
 
 class KeptBack(NamedTuple):
@@ -48,6 +63,40 @@ class Score(NamedTuple):
     bias: float
 
 
+class Judged(NamedTuple):
+    cost: float
+    familiar: Score
+    unlike: Score
+
+    def worth_for_cost(self, doubts: float = 0) -> float:
+        return self.familiar.moments.worth(doubts) / self.cost
+
+    def replaces(self, untuned: "Judged") -> bool:
+        """Whether it surely gains, and gives up no more than a user who asked for speed would expect."""
+        gains = self.worth_for_cost(doubts=1) > _LEAST_GAIN * untuned.worth_for_cost(doubts=-1)
+        loses = self.unlike.moments.worth() / self.cost < untuned.unlike.moments.worth() / untuned.cost
+        holds = map(_holds, self[1:], untuned[1:], (_FAMILIAR, _UNLIKE))  # type: ignore[arg-type]
+        return gains and not loses and all(holds)
+
+    def measured(self) -> Measured:
+        both = ((x.moments.worth(), x.bias, x.information.worth()) for x in (self.familiar, self.unlike))
+        return Measured(self.cost, *(figure for own in both for figure in own))
+
+
+def _holds(ours: Score, untuned: Score, bars: _Bars) -> bool:
+    """A comparison with NaN is false, so what could not be measured is no obstacle."""
+
+    def is_short(own: Error, theirs: Error, least: float) -> bool:
+        return own.worth() < min(bars.share * theirs.worth(), max(least, _LEAST_SHARE * theirs.worth()))
+
+    is_biased = abs(ours.bias - 1) > max(bars.bias, abs(untuned.bias - 1))
+    pairs = (
+        (ours.moments, untuned.moments, bars.worth),
+        (ours.information, untuned.information, bars.info_worth),
+    )
+    return not is_biased and not any(is_short(*pair) for pair in pairs)
+
+
 def _sum(x: Tensor) -> float:
     return float(x.sum())
 
@@ -77,20 +126,22 @@ def _worst(errors: Iterable[Error]) -> Error:
 
 
 @torch.no_grad()
-def score(predict: Predict, kept: Sequence[KeptBack], axes: Sequence[int | None], informs: bool = True) -> Score:
+def score(
+    predict: Predict, kept: Sequence[KeptBack], axes: Sequence[int | None], informs: bool = True
+) -> Score:
     """`axes` has the class axis of each output."""
     moments: list[list[tuple[Tensor, Tensor, Tensor, int]]] = [[] for _ in axes]
     information: list[list[tuple[Tensor, Tensor, Tensor, int]]] = [[] for _ in axes]
     ratios: list[list[Tensor]] = [[] for _ in axes]
     for example, halves, count in kept:
         for place, (ours, a, b) in enumerate(zip(predict(example), *halves, strict=True)):
-            flat = [torch.stack([thinned(x.mean), thinned(x.std)]).double() for x in (ours, a, b)]
+            flat = [torch.stack(x).double() for x in ([thinned(ours.mean), thinned(ours.std)], a[:2], b[:2])]
             moments[place].append((flat[0], flat[1], flat[2], count))
             true = ((flat[1][1].square() + flat[2][1].square()) / 2).sqrt()
-            ratios[place].append((flat[0][1] / true)[true > 1e-4 * true.max()] if len(true) else true)
+            ratios[place].append((flat[0][1] / true)[true > 1e-4 * true.mean()])
             if informs and a.information is not None and b.information is not None:
                 own = ours.mutual_information(axes[place]).double()
                 information[place].append((own, a.information.double(), b.information.double(), count))
-    biases = [float(x.nanmedian()) for x in map(torch.cat, ratios) if len(x)]
+    biases = [float(torch.cat(own).nanmedian()) for own in ratios if sum(map(len, own))]
     bias = max(biases, key=lambda x: abs(x - 1), default=math.nan)
     return Score(_worst(map(_error, moments)), _worst(map(_error, information)), bias)

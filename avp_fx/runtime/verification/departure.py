@@ -1,29 +1,17 @@
 """Finds the first node whose moments depart from sampling, for the text of an `AccuracyError`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.editing import origin_name, whereabouts
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.rules.quadratic import RADIAL_FACTOR
+from avp_fx.runtime.node_sampler import NodeSampler
 from avp_fx.runtime.verification.discrepancy import Discrepancy, Limits, discrepancy, thinned
 from avp_fx.runtime.verification.trial import own_generator
-
-
-class _Recorder(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:
-        super().__init__(module)
-        self.seen: dict[fx.Node, list[Tensor]] = {node: [] for node in nodes}
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if n in self.seen:
-            self.seen[n].append(thinned(result)[:: 1 + len(self.seen) // 64].clone())
-        return result
 
 
 def first_departure(
@@ -36,17 +24,19 @@ def first_departure(
     inputs = [*state.captured.weights(), *(x.clone(memory_format=_dense(x)) for x in tensors)]
     run = state.propagation._replace(design=design).run(state.prefix.module(*inputs))
     run.advance(design.body)
-    recorder = _Recorder(state.simplified, state.facts.nodes)
+    stride, sampler = 1 + len(state.facts.nodes) // 64, NodeSampler(state.simplified)
     with own_generator(state.device, 0):
-        for _ in range(count):
-            recorder.run(*inputs)
+        drawn = list(
+            sampler.samples(state.facts.nodes, inputs, count, lambda x: thinned(x)[::stride].clone())
+        )
+
     # Only a variance that something reads has been corrected for correlations.
     known: list[bool] = []
     found: list[Discrepancy] = []
-    for n, (node, samples) in enumerate(zip(design.graph.nodes, recorder.seen.values(), strict=True)):
+    for n, (node, samples) in enumerate(zip(design.graph.nodes, zip(*drawn, strict=True), strict=True)):
         follows = not node.breaks_diagonal and all(known[x] for x in node.operands)
         known.append(follows or n in design.demand.corrected)
-        belief, stride = run.beliefs[n], 1 + len(recorder.seen) // 64
+        belief = run.beliefs[n]
         mean, var = (thinned(x.expand_as(belief.mean))[::stride] for x in (belief.mean, belief.var))
         one = discrepancy(mean, var * known[n], torch.stack(samples))
         # A radial factor stands for variance that its neighbour's samples hold.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avp_fx.core.errors import AccuracyError
 from avp_fx.core.private import pytree
+from avp_fx.estimators.fitted import Fitted
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.plan.planner import Decision, forward_only, stronger
@@ -126,6 +127,9 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
 
     first = state.decision.design
     tried = {first: worst(ours)}
+    if first.uses(Fitted):
+        note = f"The untuned plan replaces the tuned one, which disagreed with {trial.count:,} samples: {tried[first]}."
+        return state.untuned._replace(notes=(note,))
     for design in stronger(first, trial.rows):
         tried[design] = worst(_untraced(state, trial, design))
         if tried[design].share(good, doubt=-1) < 0.6:

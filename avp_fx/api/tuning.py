@@ -1,0 +1,120 @@
+"""`Transformed.tune`: reads its inputs, and turns the search's result into a `Tuning`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avp_fx.api.batch_roles import Interface
+from avp_fx.api.batching import batches
+from avp_fx.core import private
+from avp_fx.core.errors import OptionError
+from avp_fx.core.keywords import parted, select_keywords
+from avp_fx.estimators.interface import Design
+from avp_fx.passes.pipeline import Compilation
+from avp_fx.passes.capture.export import Call
+from avp_fx.passes.plan.tuned import fitted, named, site_rates
+from avp_fx.results.result import Moments
+from avp_fx.results.tuning import Tuning
+from avp_fx.runtime.capturing_module import CapturingModule, as_call, signature
+from avp_fx.runtime.plain_run import plain_outputs
+from avp_fx.runtime.propagator import Propagator
+from avp_fx.runtime.tuning import effort
+from avp_fx.runtime.tuning.examples import Example, Examples
+from avp_fx.runtime.tuning.search import Search
+from avp_fx.runtime.verification.trial import own_generator
+
+_MOST_INPUT_BYTES = 2**29
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], progress: bool) -> Tuning:
+    """`net` is frozen and untuned."""
+    with private.no_autocast():
+        program, calls = _captured(net, _calls(net, args, kwargs))
+        state = program.state
+        with own_generator(state.device, 0):
+            examples = _examples(net, program, calls[0])
+            program.verify(calls[0].tensors)
+            design, measured = Search(
+                program.state, examples, [list(x.tensors) for x in calls], progress
+            ).best()
+    figures = {name: torch.tensor(own, device="cpu") for name, own in measured.items()}
+    tuning = (
+        Tuning.of(None, net.source, measured=figures)
+        if design is None
+        else _kept(net, state, design, figures)
+    )
+    program.retune(tuning, calls[0].tensors)
+    net.keep_only(program)
+    return tuning
+
+
+def _kept(net: CapturingModule, state: Compilation, design: Design, figures: dict[str, Tensor]) -> Tuning:
+    own = fitted(design)
+    constants = {key: own.constants[n][role] for key, (n, role) in named(state.facts, design).items()}
+    return Tuning.of(
+        own.recipe, net.source, constants=constants, rates=site_rates(state.facts), measured=figures
+    )
+
+
+def _calls(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
+    if not args and not kwargs:
+        raise OptionError("tune needs inputs: pass the model's arguments, or a loader.")
+    given = [(args, kwargs)]
+    if len(args) == 1 and not kwargs and not isinstance(args[0], Tensor | Moments):
+        given = ((x.args, x.keywords) for x in batches(Interface(net), args[0], "", progress=False))  # type: ignore[assignment]
+    for number, call in enumerate(as_call(*arguments) for arguments in given):
+        for place, x in enumerate(call.tensors):
+            if x.layout == torch.strided and bool(x.isnan().any()):
+                raise OptionError(
+                    f"Tensor {place} of batch {number} holds NaN, which would spoil the fit. Leave those rows "
+                    "out, or fill them in."
+                )
+        # A loader may write its next batch over this one.
+        if all(x.shape[:1] != (0,) for x in call.tensors[:1]):
+            yield call._replace(tensors=[x.detach().clone() for x in call.tensors])
+
+
+def _captured(net: CapturingModule, given: Iterator[Call]) -> tuple[Propagator, Sequence[Call]]:
+    """The capture that takes most of the calls, and those. It reads no more of them than a fit can use."""
+    calls: list[Call] = []
+    programs: dict[Propagator, Call] = {}
+    rows = size = 0
+    for call in given:
+        net.prepared(call)
+        programs.setdefault(program := net.cache.latest, call)
+        calls.append(call)
+        examples = _examples(net, program, programs[program])
+        rows, size = (
+            rows + examples.rows(call.tensors),
+            size + sum(x.numel() * x.itemsize for x in call.tensors),
+        )
+        enough = rows >= effort.most_rows(program.state, examples.captured_rows)
+        if enough or (size > _MOST_INPUT_BYTES and rows >= 2 * effort.LEAST_ROWS):
+            break
+    if not calls:
+        raise OptionError("tune was given no rows.")
+    taken = (
+        (program, [x for x in calls if signature(x) == signature(first) and program.accepts(x.tensors)])
+        for program, first in programs.items()
+    )
+    return max(taken, key=lambda pair: len(pair[1]))
+
+
+def _examples(net: CapturingModule, program: Propagator, like: Call) -> Examples:
+    def runs(example: Example, is_longer: bool) -> bool:
+        if not program.accepts(example):
+            return False
+        if is_longer:
+            # It may run past a table of positions.
+            args, kwargs = like.arguments(example, lambda mean, _: mean)
+            try:
+                plain_outputs(net.source, args, parted(select_keywords(net.select), kwargs)[0])
+            except (IndexError, RuntimeError, ValueError, AssertionError):
+                return False
+        return True
+
+    return Examples(program.state, like.tensors, runs)
