@@ -60,8 +60,8 @@ class Fitted(Estimator):
     @classmethod
     def offers(cls, design: Design, recipe: Recipe = Recipe()) -> Iterator[Design]:  # noqa: B008
         own = cls(recipe, design, sources=frozenset(design.untracked))
-        # Following the heaviest masks takes as long as all the rest, and the constants learn most of it.
-        yield design.plus(own, follows_masks=bool(recipe.rank))
+        # The rules' finer points take as long as all the rest, and the constants learn most of them.
+        yield design.plus(own, rough=not recipe.rank)
 
     @cached_property
     def outputs(self) -> set[int]:

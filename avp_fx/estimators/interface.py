@@ -106,8 +106,8 @@ class Design:
     """The noise sites that the forward pass holds at given values."""
     cases: int = 1
     """How many such values it takes at once."""
-    follows_masks: bool = True
-    """Whether each belief keeps its `Jump`."""
+    rough: bool = False
+    """Whether rules take their cheapest form, and no belief keeps a `Jump`."""
     error_left: float = 0.0
     """The sum of `error_without` over the estimators that were left out."""
     _demands: dict[Any, Demand] = field(default_factory=dict)

@@ -95,7 +95,7 @@ class Run:
                 belief = estimator.carry(self, n, carried, belief)
             belief = self._with_own_sources(n, operands, belief)
             belief = with_lean(belief, self.design.graph, n, self.linear[n], operands)
-            if self.design.follows_masks:
+            if not self.design.rough:
                 belief = with_heaviest_jump(belief, self.design.graph.nodes[n], self.linear[n], operands)
             self.beliefs[n] = belief
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY, root
+from avp_fx.core.numerics import TINY, finite, root
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
 from avp_fx.rules.grouped import Groups
@@ -18,6 +18,8 @@ from avp_fx.rules.standardising import normalise
 from avp_fx.rules.step import Random, Step, aligned, with_defaults
 
 _GAP_POINTS = 10
+# For two classes, the probit approximation gives π / 4. Many classes average more of their noise away.
+_FLATTENING = 0.25
 # Deviations of logits, beyond which a temperature softens the average that they are measured from; and
 # beyond which the grid would step over the sigmoid.
 _WIDEST_FOR_WEIGHTS, _WIDEST_FOR_THE_GRID = 2.0, 4.0
@@ -143,8 +145,20 @@ def _softmax_moments(x: Random, log_softmax: Map, total: Map, strength: float = 
     return _Softmax(mean, (mean * damping).nan_to_num(0), fresh, apart, temperature)
 
 
+def _tempered(x: Random, log_softmax: Map, total: Map) -> Linearization:
+    """Noise flattens a softmax much as a temperature does."""
+    log_p = log_softmax(x.mean)
+    cooling = (1 + _FLATTENING * total(log_p.exp().nan_to_num(0) * x.var)).rsqrt()
+    mean = log_softmax(finite(log_p) * cooling).exp()
+    push, spread = _centring(weights := mean.nan_to_num(0), total)
+    slope = weights * cooling
+    return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v))
+
+
 def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
     def linearize() -> Linearization:
+        if x.rough:
+            return _tempered(x, log_softmax, total)
         mean, slope, fresh, *_ = _softmax_moments(x, log_softmax, total)
         push, spread = _centring(slope / (total(slope) + TINY), total)
         return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)

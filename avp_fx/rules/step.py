@@ -30,6 +30,8 @@ class Random:
     """Whether entries that the step combines, of this operand or of two, may be correlated."""
     first_order: bool = False
     """Under `method="taylor"`, rules see no variance, and so reduce to their Jacobians."""
+    rough: bool = False
+    """Whether fitted constants follow, so that a cheaper formula will do."""
 
     @property
     def ndim(self) -> int:

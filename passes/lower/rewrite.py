@@ -65,7 +65,7 @@ class Propagation(NamedTuple):
             if node not in bound.operands:
                 return fixed(node)
             belief = beliefs[self.facts.number[node]]
-            return Random(belief.mean.shape[1:], belief, related, first_order)
+            return Random(belief.mean.shape[1:], belief, related, first_order, self.design.rough)
 
         step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
         linear = replace(step.linearize(), homogeneous=bound.call.target in HOMOGENEOUS)

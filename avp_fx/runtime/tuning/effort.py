@@ -61,18 +61,17 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     entries = scale * sum(
         x.size / n * min(n, _MOST_ENTRIES_A_POSITION) for x, n in zip(outputs, features, strict=True)
     )
-    positions = scale * max(
-        x.size / math.prod(x.along(x.features)) for x in graph.nodes if x.is_product or x in outputs
-    )
+    layers = (x for x in graph.nodes if x.is_product and x.kind == "linear")
+    positions = scale * max((x.size / math.prod(x.along(x.features)) for x in layers), default=1)
     size = math.ceil(max(_LEAST_STEP_WORK / work, _LEAST_POSITIONS / positions))
-    groups = _grouped(
-        examples, calls, max(1, min(size, total // 8)), most_rows(state, examples.captured_rows)
-    )
+    least = 1 if examples.takes(examples.picked(calls[0], slice(1))) else 2
+    size = max(least, min(size, total // 8))
+    groups = _grouped(examples, calls, size, most_rows(state, examples.captured_rows))
     rows = sum(map(examples.rows, groups)) / len(groups)
 
     learns = entries * total >= _LEAST_ENTRIES_TO_LEARN_FROM
     most_kept = min(_MOST_KEPT_ROWS, _JUDGING_WORK / (3 * _USUAL_SAMPLES * work)) / rows
-    kept = max(2, int(min(len(groups) * (1 / 4 if learns else 3 / 4), most_kept)))
+    kept = max(min(2, len(groups) // 2), int(min(len(groups) * (1 / 4 if learns else 3 / 4), most_kept)))
     kept_back = [(2 * place + 1) * len(groups) // (2 * kept) for place in range(kept)]
     taught = [place for place in range(len(groups)) if place not in kept_back]
     judging = _samples(_JUDGING_WORK / (3 * kept * rows * work), _MOST_JUDGING_SAMPLES)
@@ -103,7 +102,8 @@ def _grouped(examples: Examples, calls: Sequence[Example], size: int, most: int)
                 group = examples.joined([groups.pop(), group])
             groups.append(group)
     taken = [group for group in groups if examples.takes(group)]
-    if len(taken) < LEAST_ROWS:
+    taken = taken if len(taken) > 1 else list(calls)
+    if len(taken) < 2:
         raise OptionError(
             "tune cannot take these inputs a few rows at a time, as the model depends on its batch size. Pass "
             f"a loader with at least {2 * LEAST_ROWS} batches."
