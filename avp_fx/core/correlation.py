@@ -1,14 +1,12 @@
 """The correlation between the entries of a result, in whichever form the plan produced it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.entries import (
@@ -26,7 +24,7 @@ from avp_fx.core.errors import PlanTooLargeError
 from avp_fx.core.free_memory import free_memory
 from avp_fx.core.layer_output import Arrangement, LayerOutput
 from avp_fx.core.masked_layer import MaskedLayer, Window
-from avp_fx.core.numerics import cholesky, root, with_columns
+from avp_fx.core.numerics import cholesky, root
 from avp_fx.core.private import hint, register_container
 from avp_fx.core.probes import normal_points
 from avp_fx.core.rows import Rows
@@ -114,7 +112,7 @@ class Correlation:
             return few.indexed(within, var[rows])
         gain = None if self.gain is None else self.gain[index]
         if self.kind == "layer":
-            places = self._layer(var).located()[index].clone()
+            places = self.layer_output(var).located()[index].clone()
             return replace(self, gain=gain, labels=places[None], independent=())
         whole = self if self.kind in _RELATIVE else self.as_factor(var)
         scales = None if whole.scales is None else picked(whole.scales, var.shape, index)
@@ -144,7 +142,7 @@ class Correlation:
         if self.labels is not None:
             one_entry = same(self.labels[0], dim)
         if self.kind == "layer":
-            between = self._layer(var).matrix(dim)
+            between = self.layer_output(var).matrix(dim)
             gain = None if self.gain is None else self.gain.movedim(dim, -1)
             between = between if gain is None else between * gain[..., None] * gain[..., None, :]
         elif self.labels is None:
@@ -165,7 +163,7 @@ class Correlation:
             yield from independent_deviations(var, dim, count)
             return
         if self.kind == "layer":
-            yield from self._layer(var).deviations(var, self.gain, dim, count)
+            yield from self.layer_output(var).deviations(var, self.gain, dim, count)
             return
         if not self._is_one_block(dim):
             if self.labels is not None and not has_repeats(self.labels[1], dim):
@@ -184,8 +182,8 @@ class Correlation:
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
         if self.kind == "layer":
-            return self._gained(self._layer(var).draws(count))
-        labels = self._labels(var, expand=False)
+            return self._gained(self.layer_output(var).draws(count))
+        labels = self.entry_labels(var, expand=False)
         entry, block, place = (collapsed(x).unique(return_inverse=True)[1] for x in labels)
         if bool(place.any()):
             raise untracked()
@@ -199,7 +197,7 @@ class Correlation:
         own = torch.randn(count, int(entry.max()) + 1, dtype=var.dtype, device=var.device)[:, entry]
         return whole._responder()(latent[:, :, block]) + own * root(whole._rest(var))
 
-    def _layer(self, var: Tensor) -> LayerOutput:
+    def layer_output(self, var: Tensor) -> LayerOutput:
         window, shared, reach, arrangement = self.settings
         assert self.scales is not None
         resampling = self.resampling or ()
@@ -209,7 +207,7 @@ class Correlation:
 
     def _layer_as_factor(self, var: Tensor) -> "Correlation":
         """It keeps the covariance of the classes at each position."""
-        output = self._layer(var)
+        output = self.layer_output(var)
         layer = output.layer
         others = [a for a in range(layer.noise.ndim) if a != layer.class_axis]
         axes = range(layer.noise.ndim), layer.independent_axes, set(others) - set(layer.independent_axes)
@@ -241,13 +239,13 @@ class Correlation:
             at_once = max(var.shape[dim], _ELEMENTS_AT_ONCE // max(1, hint(var.numel())))
             pairs = zip(whole.columns.split(at_once), whole.scales.split(at_once), strict=True)
             pieces = [replace(whole, columns=columns, scales=scales) for columns, scales in pairs]
-        factors = (x._scaled().expand(-1, *var.shape).movedim(0, -1).movedim(dim, -2) for x in pieces)
+        factors = (x.scaled_columns().expand(-1, *var.shape).movedim(0, -1).movedim(dim, -2) for x in pieces)
         return reduce(torch.add, (factor @ factor.mT for factor in factors))
 
     def _gained(self, deviations: Tensor) -> Tensor:
         return deviations if self.gain is None else deviations * self.gain
 
-    def _scaled(self) -> Tensor:
+    def scaled_columns(self) -> Tensor:
         return self._gained(self.columns if self.scales is None else self.columns * root(self.scales))
 
     def _responder(self) -> Callable[[Tensor], Tensor]:
@@ -268,7 +266,7 @@ class Correlation:
         explained = squares.sum(0) if scales is None else torch.einsum("r...,r...->...", squares, scales)
         return (var - (explained if self.gain is None else explained * self.gain.square())).clamp_min(0)
 
-    def _labels(self, var: Tensor, expand: bool = True) -> Any:
+    def entry_labels(self, var: Tensor, expand: bool = True) -> Any:
         if self.labels is not None:
             return self.labels
         labels = [numbered(var.shape, axes, var.device) for axes in self._labelled(var)]
@@ -342,84 +340,6 @@ def from_layer(output: LayerOutput, gain: Tensor | None, independent: tuple[int,
 
 def uncorrelated(var: Tensor) -> Correlation:
     return Correlation(var.new_zeros(1, *[1] * var.ndim), independent=tuple(range(var.ndim)))
-
-
-def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correlation:
-    """Of separate calls, along the first axis."""
-    first, shapes = parts[0], [var.shape for var in variances]
-
-    def cat(stacks: Sequence[Any]) -> Tensor:
-        return torch.cat([x.expand(len(x), *shape) for x, shape in zip(stacks, shapes, strict=True)], 1)
-
-    if first.kind == "samples":
-        count = min(len(part.columns) for part in parts)
-        return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    pairs = list(zip(parts, variances, strict=True))
-    gain = None
-    if any(part.gain is not None for part in parts):
-        gain = torch.cat([torch.ones_like(var) if part.gain is None else part.gain for part, var in pairs])
-    if first.kind == "layer" and all(_same_layer(first, part) for part in parts):
-        return replace(_joined_layers(first, [part._layer(var) for part, var in pairs]), gain=gain)
-    alike = len({(p.kind, p.independent, p.untracked, len(p.columns)) for p in parts}) == 1
-    if alike and 0 in first.independent and all(part.scales is None for part in parts):
-        return replace(first, columns=cat([part.columns for part in parts]), gain=gain)
-    if alike and 0 in first.independent and (scales := _joined_scales(parts, shapes)) is not None:
-        return replace(first, scales=scales, gain=gain)
-    # A sketch stays one, as only then is it known not to be exact.
-    if any(part.kind != "sketch" for part in parts):
-        parts = [part.as_factor(var) for part, var in pairs]
-    labels = [part._labels(var) for part, var in zip(parts, variances, strict=True)]
-    starts = accumulate((int(own.max()) + 1 if own.numel() else 0 for own in labels), initial=0)
-    labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
-    if (scales := _joined_scales(parts, shapes)) is not None:
-        return Correlation(parts[0].columns, scales, gain, cat(labels))
-    count = max(len(part.columns) for part in parts)
-    columns = cat([with_columns(part._scaled(), count) for part in parts])
-    return Correlation(columns, labels=cat(labels), kind=parts[0].kind)
-
-
-def _joined_layers(first: Correlation, outputs: Sequence[LayerOutput]) -> Correlation:
-    """A smaller input is padded at its ends with entries that have no noise, which changes no output."""
-    shapes = {x.layer.noise.shape[1:] for x in outputs}
-    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-
-    def padded(noise: Tensor) -> Tensor:
-        gaps = [wanted - size for wanted, size in zip(largest, noise.shape[1:], strict=True)]
-        return F.pad(noise, [n for gap in gaps[::-1] for n in (0, gap)]) if any(gaps) else noise
-
-    noise = torch.cat([padded(x.layer.noise) for x in outputs])
-    whole = replace(first, scales=noise)
-    if len(shapes) == 1 and outputs[0].arrangement.keeps_rows and all(x.places is None for x in outputs):
-        return whole
-    shape = replace(outputs[0].layer, noise=noise).shape
-    numbers = numbered(shape, range(len(shape)), noise.device).split([len(x.layer.noise) for x in outputs])
-    pairs = zip(outputs, numbers, strict=True)
-    places = torch.cat([own[tuple(map(slice, x.layer.shape))].flatten()[x.located()] for x, own in pairs])
-    return replace(whole, labels=places[None], independent=())
-
-
-def _same_layer(first: Correlation, other: Correlation) -> bool:
-    """Whether the two differ only in their rows, which are independent, and in sizes that can be padded."""
-    if first.settings != other.settings or first.scales is None or other.scales is None:
-        return False
-    has_rows = first.scales.ndim >= first.columns.ndim
-    apart = has_rows and -first.scales.ndim not in first.settings[1]
-    fixed = zip(*((x.columns, *(x.resampling or ())) for x in (first, other)), strict=False)
-    # A dense layer with no shared mask loses nothing as a factor.
-    can_pad = any(first.settings[:2]) and not first.resampling and first.scales.ndim == other.scales.ndim
-    fits = can_pad or first.scales.shape[1:] == other.scales.shape[1:]
-    return apart and fits and all(torch.equal(*x) for x in fixed)
-
-
-def _joined_scales(parts: Sequence[Correlation], shapes: Sequence[Sequence[int]]) -> Tensor | None:
-    """Where the parts share one matrix, which then need not be written out for each row."""
-    columns, stacks = parts[0].columns, [part.scales for part in parts if part.scales is not None]
-    if len(stacks) < len(parts) or any(part.kind != "factor" for part in parts) or columns.shape[1] != 1:
-        return None
-    if not all(torch.equal(part.columns, columns) for part in parts):
-        return None
-    rest = torch.broadcast_shapes(*(x.shape[2:] for x in stacks))
-    return torch.cat([x.expand(len(x), shape[0], *rest) for x, shape in zip(stacks, shapes, strict=True)], 1)
 
 
 def independent_deviations(var: Tensor, dim: int, count: int) -> Iterator[Tensor]:

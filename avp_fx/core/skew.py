@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.core.correlation import Correlation, from_gram, joined, uncorrelated
+from avp_fx.core.correlation import Correlation, from_gram, uncorrelated
+from avp_fx.core.joining import joined
 from avp_fx.core.numerics import diagonal_of, root
 from avp_fx.core.private import register_container
 from avp_fx.core.rows import Rows

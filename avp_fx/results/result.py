@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, distributions
 
-from avp_fx.core.correlation import Correlation, joined, uncorrelated
+from avp_fx.core.correlation import Correlation, uncorrelated
 from avp_fx.core.errors import OptionError
+from avp_fx.core.joining import joined
 from avp_fx.core.numerics import plus, root, widened
 from avp_fx.core.options import as_variance, require_fit
 from avp_fx.core.private import pytree, register_container
