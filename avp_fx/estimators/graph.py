@@ -20,6 +20,14 @@ class Pooling:
     """Whether the positions are the last axes, and wide enough to have neighbourhoods."""
     distinct: bool = False
     """Whether the features differ too much for their pool to say a lot about each."""
+    width: int = 0
+    """How many features there are, where they are the last axis and their number is fixed."""
+    attended: bool = False
+    """Whether it comes after a matrix product of two random tensors, as in a transformer."""
+    in_stream: bool = False
+    """Whether it is a transformer's residual sum, or such a sum normalised, scaled or picked from."""
+    uneven: bool = False
+    """Whether a few of the features may be so unlike the rest that the pool must allow for them."""
 
     @property
     def axes(self) -> tuple[int, ...]:
