@@ -64,7 +64,9 @@ def _joined(results: Sequence[Any], lengths: Sequence[set[Any]]) -> Any:
 
 def _require_room(results: Sequence[Any], row_size: int) -> None:
     """Padding writes out each column of a covariance for every entry, and joining copies them."""
-    stacks = (x for result in results for x in pytree.tree_leaves(result) if x.ndim > len(result.shape))
+    # A wide head stays a product.
+    leaves = pytree.tree_leaves(results, is_leaf=lambda x: isinstance(x, Correlation) and x.kind == "head")
+    stacks = (x for x in leaves if isinstance(x, Tensor) and x.ndim > len(results[0].shape))
     size = max((len(x) * x.itemsize for x in stacks), default=0) * row_size * sum(map(len, results))
     advice = "Pass reduce= to keep only what you need of each batch, such as lambda out: out.entropy()."
     require_memory(2 * size, torch.device("cpu"), advice=advice)
