@@ -29,8 +29,9 @@ from avp_fx.core.private import hint, register_container
 from avp_fx.core.probes import normal_points
 from avp_fx.core.rows import Rows
 from avp_fx.core.shrinkage import contrasts, trusted
+from avp_fx.core.wide_head import WideHead
 
-Kind = Literal["factor", "gram", "sketch", "samples", "layer"]
+Kind = Literal["factor", "gram", "sketch", "samples", "layer", "head"]
 _RELATIVE = "sketch", "samples"
 _ELEMENTS_AT_ONCE = 2**22
 _SURELY_FITS = 2**28
@@ -47,7 +48,8 @@ class Correlation:
     "sketch": they do so once each entry's row is scaled to the entry's variance;
     "samples": the same, and they are centred draws, which stand in for the Gaussian;
     "gram": column k is the covariance of each entry with the k-th entry of its block;
-    "layer": `columns` and `scales` are the weight and the noise of a `MaskedLayer`.
+    "layer": `columns` and `scales` are the weight and the noise of a `MaskedLayer`;
+    "head": they are the hidden columns and the weight of a `WideHead`, whose product is a sketch.
 
     A sketch and samples have a low rank, so `matrix` and `draws` use only what can be trusted of them.
     """
@@ -58,7 +60,7 @@ class Correlation:
     """Multiplies each entry's deviation."""
     labels: Tensor | None = None
     """Once indexed, (3, *shape): each entry's identity, its block, and its place on untracked axes.
-    For a layer, (1, *shape): its place in the layer's output."""
+    For a layer, (1, *shape): its place in the layer's output. For a head, those of its positions."""
     kind: Kind = "factor"
     independent: tuple[int, ...] = ()
     """Axes along which entries are independent, although they use the same columns."""
@@ -82,6 +84,8 @@ class Correlation:
             return self
         if self.kind == "layer":
             return self._layer_as_factor(var)
+        if self.kind == "head":
+            return self.multiplied_out().as_factor(var)
         if self.kind in _RELATIVE:
             columns = self.columns * (root(var) / root(self.columns.square().sum(0)))
         else:
@@ -89,10 +93,35 @@ class Correlation:
             columns = rows.scatter(cholesky(rows.gather(self.columns).movedim(0, -1)))
         return replace(self, columns=columns, kind="factor")
 
+    @property
+    def head(self) -> WideHead:
+        assert self.kind == "head" and self.scales is not None
+        return WideHead(self.columns, self.scales)
+
+    def multiplied_out(self) -> "Correlation":
+        """A head as a plain sketch, which is as many times the result's size as it has columns."""
+        if self.kind != "head":
+            return self
+        head, labels = self.head, self.labels
+        if labels is not None:
+            labels = _with_words(labels, torch.arange(len(head.weight), device=labels.device), head)
+        return Correlation(self._gained(head.columns()), None, None, labels, "sketch", self.independent)
+
+    def _indexed_head(self, index: Any, var: Tensor) -> "Correlation":
+        head, gain = self.head, None if self.gain is None else self.gain[index]
+        picks, shape = head.picks(index), var[index].shape
+        labels = self.entry_labels(var[..., :1]).flatten(1)
+        if (weight := head.weight_for(index, picks)) is not None:
+            positions = picks.positions.expand(*shape[:-1], 1)
+            return Correlation(head.at(positions[..., 0]), weight, gain, labels[:, positions], "head")
+        columns = head.columns_for(index, picks)
+        labels = _with_words(labels[:, picks.positions.expand(shape)], picks.words, head)
+        return Correlation(columns if gain is None else columns * gain, labels=labels, kind="sketch")
+
     def rows_for(self, index: Any, var: Tensor) -> "tuple[Correlation, slice, Any] | None":
         """Its part for the few rows that an index picks from, those rows, and the index within them."""
         first, *others = index if isinstance(index, tuple) and index else (index,)
-        is_plain = self.kind != "layer" and self.labels is None and 0 in self.independent
+        is_plain = self.kind not in ("layer", "head") and self.labels is None and 0 in self.independent
         if not is_plain or torch.compiler.is_compiling() or type(first) not in (int, slice):
             return None
         rows = first if isinstance(first, slice) else slice(first, first + 1 or None)
@@ -107,6 +136,8 @@ class Correlation:
         return few, rows, (slice(None) if isinstance(first, slice) else 0, *others)
 
     def indexed(self, index: Any, var: Tensor) -> "Correlation":
+        if self.kind == "head":
+            return self._indexed_head(index, var)
         if found := self.rows_for(index, var):
             few, rows, within = found
             return few.indexed(within, var[rows])
@@ -126,7 +157,7 @@ class Correlation:
     def times(self, gain: Tensor) -> "Correlation":
         """After a positive gain on each entry."""
         total = gain if self.gain is None else gain * self.gain
-        return self if self.kind in _RELATIVE else replace(self, gain=total)
+        return self if self.kind in (*_RELATIVE, "head") else replace(self, gain=total)
 
     def matrix(self, var: Tensor, dim: int) -> Tensor:
         """(..., n, n) for the n entries along `dim`."""
@@ -136,6 +167,8 @@ class Correlation:
         along = var.movedim(dim, -1)
         if dim in self.independent:
             return along.diag_embed()
+        if self.kind == "head":
+            return self.multiplied_out().matrix(var, dim)
         if self.kind == "gram" and self.gain is None and len(self.independent) == var.ndim - 1:
             return self.columns.movedim(0, -1).movedim(dim, -2)
         one_entry = torch.eye(var.shape[dim], dtype=torch.bool, device=var.device)
@@ -162,6 +195,9 @@ class Correlation:
         if dim in self.independent:
             yield from independent_deviations(var, dim, count)
             return
+        if self.kind == "head":
+            yield from self.multiplied_out().deviations(var, dim, count)
+            return
         if self.kind == "layer":
             yield from self.layer_output(var).deviations(var, self.gain, dim, count)
             return
@@ -183,6 +219,8 @@ class Correlation:
         """(count, *shape) random deviations with every tracked correlation."""
         if self.kind == "layer":
             return self._gained(self.layer_output(var).draws(count))
+        if self.kind == "head":
+            return self.multiplied_out().draws(var, count)
         labels = self.entry_labels(var, expand=False)
         entry, block, place = (collapsed(x).unique(return_inverse=True)[1] for x in labels)
         if bool(place.any()):
@@ -282,6 +320,11 @@ class Correlation:
             return dim not in self.untracked
         entry, block, place = self.labels
         return is_constant(block, dim) and is_constant(place, dim) and not has_repeats(entry, dim)
+
+
+def _with_words(labels: Tensor, words: Tensor, head: WideHead) -> Tensor:
+    """The labels of a head's entries, from those of their positions."""
+    return torch.stack(torch.broadcast_tensors(labels[0] * len(head.weight) + words, labels[1], labels[2]))
 
 
 def _require_room(var: Tensor, dim: int) -> None:

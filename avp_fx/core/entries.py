@@ -28,10 +28,16 @@ def picked_numbers(shape: Sequence[int], axes: Sequence[int], index: Any, device
     return total
 
 
+def is_basic(index: Any) -> bool:
+    """Whether it gives a view."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(type(part) is int or isinstance(part, slice | None) or part is ... for part in parts)
+
+
 def picked(stack: Tensor, shape: Sequence[int], index: Any) -> Tensor:
     """An index on each of some tensors (count, …) that broadcast to `shape`. They still broadcast."""
     parts = index if isinstance(index, tuple) else (index,)
-    if all(type(part) is int or isinstance(part, slice | None) or part is ... for part in parts):
+    if is_basic(index):
         view = stack.expand(len(stack), *shape)[(slice(None), *parts)]
         return view[(slice(None), *(slice(None if hint(step) else 1) for step in view.stride()[1:]))]
     places = numbered(stack.shape[1:], range(stack.ndim - 1), stack.device).expand(shape)[index]

@@ -17,6 +17,9 @@ from avp_fx.core.numerics import with_columns
 
 def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correlation:
     """Of separate calls, along the first axis."""
+    if all(_same_head(parts[0], part) for part in parts):
+        return _joined_heads(parts, variances)
+    parts = [part.multiplied_out() for part in parts]
     first, shapes = parts[0], [var.shape for var in variances]
 
     def cat(stacks: Sequence[Any]) -> Tensor:
@@ -25,10 +28,7 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     if first.kind == "samples":
         count = min(len(part.columns) for part in parts)
         return Correlation(cat([part.columns[:count] for part in parts]), kind="samples")
-    pairs = list(zip(parts, variances, strict=True))
-    gain = None
-    if any(part.gain is not None for part in parts):
-        gain = torch.cat([torch.ones_like(var) if part.gain is None else part.gain for part, var in pairs])
+    pairs, gain = list(zip(parts, variances, strict=True)), _joined_gain(parts, variances)
     if first.kind == "layer" and all(_same_layer(first, part) for part in parts):
         return replace(_joined_layers(first, [part.layer_output(var) for part, var in pairs]), gain=gain)
     alike = len({(p.kind, p.independent, p.untracked, len(p.columns)) for p in parts}) == 1
@@ -39,14 +39,41 @@ def joined(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correla
     # A sketch stays one, as only then is it known not to be exact.
     if any(part.kind != "sketch" for part in parts):
         parts = [part.as_factor(var) for part, var in pairs]
-    labels = [part.entry_labels(var) for part, var in zip(parts, variances, strict=True)]
-    starts = accumulate((int(own.max()) + 1 if own.numel() else 0 for own in labels), initial=0)
-    labels = [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
+    labels = _labels_apart(parts, variances)
     if (scales := _joined_scales(parts, shapes)) is not None:
         return Correlation(parts[0].columns, scales, gain, cat(labels))
     count = max(len(part.columns) for part in parts)
     columns = cat([with_columns(part.scaled_columns(), count) for part in parts])
     return Correlation(columns, labels=cat(labels), kind=parts[0].kind)
+
+
+def _joined_gain(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Tensor | None:
+    if all(part.gain is None for part in parts):
+        return None
+    pairs = zip(parts, variances, strict=True)
+    return torch.cat([torch.ones_like(var) if part.gain is None else part.gain for part, var in pairs])
+
+
+def _labels_apart(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> list[Tensor]:
+    """Each part's labels, renumbered so that no two parts share an entry or a block."""
+    labels = [part.entry_labels(var) for part, var in zip(parts, variances, strict=True)]
+    starts = accumulate((int(own.max()) + 1 if own.numel() else 0 for own in labels), initial=0)
+    return [torch.cat([own[:2] + start, own[2:]]) for own, start in zip(labels, starts, strict=False)]
+
+
+def _same_head(first: Correlation, other: Correlation) -> bool:
+    """Whether the two have one weight, and a first axis that is not its words."""
+    if not first.kind == other.kind == "head" or first.columns.ndim < 3:
+        return False
+    ours, theirs = first.head.weight, other.head.weight
+    return ours is theirs or torch.equal(ours, theirs)
+
+
+def _joined_heads(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correlation:
+    count = max(len(part.columns) for part in parts)
+    hidden = torch.cat([with_columns(part.columns, count) for part in parts], 1)
+    labels = torch.cat(_labels_apart(parts, [var[..., :1] for var in variances]), 1)
+    return Correlation(hidden, parts[0].scales, _joined_gain(parts, variances), labels, "head")
 
 
 def _joined_layers(first: Correlation, outputs: Sequence[LayerOutput]) -> Correlation:

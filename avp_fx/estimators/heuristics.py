@@ -48,6 +48,8 @@ UNTRACKED_AXIS_ERROR = 0.01
 # The fewest columns that keep the deviation's bias small. Neighbouring positions pool their evidence, and
 # the features of an output cannot. The planner doubles these while that pays.
 MAP_RANK, FEATURE_RANK, HIDDEN_RANK, SUBSPACE_RANK = 8, 32, 4, 8
+# The features of a transformer's residual stream can too, if there are this many.
+STREAM_RANK, NARROWEST_STREAM = 8, 64
 # Beyond this the error is the Gaussian fits'. A `rank` that the user gives has no limit.
 MOST_RANK = 128
 # What `cov="lowrank"` promises.
@@ -66,6 +68,11 @@ TINY_ROW = 64
 # The ranks at which an entry's own sketch counts for half beside its pool's. Positions and hidden features
 # are much alike; the features of an output, such as its classes, are not.
 HALF_TRUST_IF_ALIKE, HALF_TRUST_IF_DISTINCT = 12, 2
+# A residual stream keeps its columns from sum to sum, so each sum would count the same noise once more.
+HALF_TRUST_IN_A_STREAM = 100
+# Among uneven features, one with this many times the mean variance counts for half in their pool. An entry's
+# variance stays within this many standard errors of what its own columns show.
+OUTSIZED_VARIANCE, MOST_STANDARD_ERRORS = 30, 2.5
 # The side of the window over which a map pools its sketch: small enough to follow an edge.
 NEIGHBOURHOOD = 8
 # A position below this share of the map's mean variance counts for less in the ratio's regression on the
@@ -77,6 +84,11 @@ MOST_UNSCALED_COLUMNS = 4
 SQUARED_STANDARD_ERRORS = 4
 # A secant can overshoot, and no entry's variance is all due to one direction.
 LEAST_SHARE_LEFT = 0.1
+# A head with this many outputs, and this many for each input, is kept as a product.
+NARROWEST_WIDE_HEAD, LEAST_WIDENING = 2048, 4
+# A vocabulary's variances take one direction whole for so many columns. About this many words, and at most
+# one in so many, stand for all; and this many of the likeliest are worked out in full.
+COLUMNS_FOR_A_DIRECTION, SURVEYED_WORDS, LEAST_WORD_STRIDE, LIKELY_WORDS = 8, 1024, 16, 64
 # In a wider layer, each entry's own curvature is a trifle beside what the entries do together.
 WIDEST_NARROW_LAYER = 64
 

@@ -5,6 +5,9 @@ that similar entries share. So the sketch sets that factor, pooled over such ent
 for more on its own as the rank r grows. With s the sum of the squared columns and d the diagonal:
 
     v = (1 − τ) d Σs / Σd + τ s,    τ = r / (r + r₀)
+
+A transformer has a few features with most of the variance, whose ratio says nothing of the others'. There
+the sums give such features less weight, and v is kept where s, as v χ²ᵣ / r, would not be a rare event.
 """
 
 import math
@@ -17,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avp_fx.core.correlation import Estimate
 from avp_fx.core.layout import Map, batched, stored_like
 from avp_fx.core.numerics import TINY, root
 from avp_fx.core.precision import coarse, coarsely, fine
@@ -26,6 +30,7 @@ from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.graph import Pooling
 from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.run import Run
+from avp_fx.estimators.wide_head import WideOutput
 
 _POOLS = F.avg_pool1d, F.avg_pool2d, F.avg_pool3d
 _RESIZES = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"
@@ -36,6 +41,8 @@ class Sketch(Estimator):
     name = "sketch"
     rank: int
     least: int
+    wide: tuple[WideOutput, ...] = ()
+    """The outputs whose last layer its columns do not go through."""
 
     @classmethod
     def obstacle(cls, design: Design) -> str:
@@ -48,24 +55,33 @@ class Sketch(Estimator):
         # A sketched result is scaled to its variance, so its columns must hold all of that.
         last = {key for key in demand.last if key.node in outputs and sketched & graph.upstream([key.node])}
         least = heuristics.FEATURE_RANK if outputs else heuristics.HIDDEN_RANK
+        if outputs and all(graph.nodes[n].pooling.in_stream for n in outputs):
+            least = heuristics.STREAM_RANK
         if any(graph.nodes[n].pooling.positions for n in outputs or demand.corrected):
             least = heuristics.MAP_RANK
         elif any(node.second_order and node.reads_correlations for node in graph.nodes):
             least = heuristics.FEATURE_RANK
+        wide = tuple(_wide_outputs(design, sketched))
         for rank in design.ranks(least):
-            yield design.plus(cls(rank, least, sources=frozenset(design.untracked) | last))
+            yield design.plus(cls(rank, least, wide, sources=frozenset(design.untracked) | last))
 
     @classmethod
     def error_without(cls, design: Design) -> float:
         return math.inf if design.untracked else 0.0
 
+    @property
+    def _factored(self) -> set[int]:
+        return {n for output in self.wide for n in output.nodes}
+
     def work(self, design: Design) -> float:
         nodes, demand, columns = design.graph.nodes, design.demand, self.rank * design.cases
-        work = sum(nodes[n].pushes(columns) for n in demand.carriers)
-        for node in map(nodes.__getitem__, demand.corrected):
+        work = sum(nodes[n].pushes(columns) for n in demand.carriers - self._factored)
+        work += sum(output.work(design.graph, int(design.width)) for output in self.wide)
+        for node in map(nodes.__getitem__, demand.corrected - self._factored):
             maps = bool(node.pooling.positions)
-            work += node.passes(2 + maps, columns) + node.passes(6 + 12 * maps, design.cases)
-        entered = (nodes[key.node] for key in self.sources)
+            pooled = 6 + 12 * maps + 8 * node.pooling.uneven
+            work += node.passes(2 + maps, columns) + node.passes(pooled, design.cases)
+        entered = (nodes[key.node] for key in self.sources if key.node not in self._factored)
         return work + sum(x.passes(3 + x.masks_correlated * design.width / 8, columns) for x in entered)
 
     def width(self, design: Design) -> float:
@@ -88,12 +104,14 @@ class Sketch(Estimator):
     def form(self, design: Design, n: int) -> tuple[str, str] | None:
         if self not in design.present(n):
             return None
+        if n in self._factored:
+            return "factored", "its columns are worked out on request"
         corrects = n in design.demand.corrected
         why = "the sketch corrects the diagonal" if corrects else "a later step sums correlated entries"
         return f"low-rank {self.rank}", why
 
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
-        if not any(self.name in x.parts for x in operands):
+        if n in self._factored or not any(self.name in x.parts for x in operands):
             return belief
         stacks = (
             x.parts[self.name].columns if self.name in x.parts else x.zeros(self.rank) for x in operands
@@ -114,9 +132,21 @@ class Sketch(Estimator):
         pooling, corrects = run.design.graph.nodes[key.node].pooling, key.node in run.design.demand.corrected
         return super().admit(run, key, belief).with_part(self.name, _Probed(pooling, corrects, fine(columns)))
 
+    def read(self, run: Run, n: int) -> Estimate | None:
+        return next((output.read(run) for output in self.wide if output.nodes[-1] == n), None)
+
 
 def _sketched_outputs(design: Design) -> set[int]:
     return design.demand.column_outputs - set(design.tail)
+
+
+def _wide_outputs(design: Design, sketched: set[int]) -> Iterator[WideOutput]:
+    """Those whose hidden columns hold all of the variance, in one case."""
+    graph = design.graph
+    for n in () if design.fixed or design.targets else sorted(_sketched_outputs(design)):
+        output = WideOutput.find(graph, n, may_survey=design.options.cov != "full")
+        if output is not None and sketched & graph.upstream([output.layer]):
+            yield output
 
 
 @dataclass(frozen=True)
@@ -156,6 +186,8 @@ def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     seen = _seen(sketch)
     if not pooling.axes:
         return seen
+    if pooling.uneven:
+        return _among_uneven(diagonal.expand_as(seen), seen, sketch.shape[0], _trust(sketch, pooling))
     if pooling.positions:
         diagonal = diagonal * _ratio_by_level(seen, diagonal.expand_as(seen), pooling.positions)
     ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
@@ -163,6 +195,19 @@ def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
         rank = sketch.shape[0]
         ratio = ratio + (_nearby_ratio(seen, diagonal, len(pooling.positions)) - ratio) * (rank / (rank + 2))
     return (diagonal * ratio).lerp(seen, _trust(sketch, pooling))
+
+
+def _among_uneven(diagonal: Tensor, seen: Tensor, rank: int, trust: float) -> Tensor:
+    # The floor keeps gradients finite in a token that has no variance.
+    outsized = (diagonal.mean(-1, keepdim=True) * heuristics.OUTSIZED_VARIANCE).clamp_min(1e-18)
+    divisor = diagonal + outsized
+    ours, theirs = ((x / divisor).sum(-1, keepdim=True) for x in (diagonal, seen))
+    pooled = (diagonal * (theirs / ours.clamp_min(1e-12))).lerp(seen, trust)
+    # Wilson and Hilferty: the cube root of χ²ᵣ / r is nearly normal.
+    var = 2 / (9 * rank)
+    low, high = ((1 - var + sign * heuristics.MOST_STANDARD_ERRORS * var**0.5) ** 3 for sign in (-1, 1))
+    pooled = torch.maximum(pooled, seen / high)
+    return torch.minimum(pooled, seen / low) if low > 0 else pooled
 
 
 def _ratio_by_level(seen: Tensor, diagonal: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -225,4 +270,4 @@ def _significant_sum(terms: Tensor) -> Tensor:
 def _trust(sketch: Tensor, pooling: Pooling) -> float:
     rank = sketch.shape[0]
     half = heuristics.HALF_TRUST_IF_DISTINCT if pooling.distinct else heuristics.HALF_TRUST_IF_ALIKE
-    return rank / (rank + half)
+    return rank / (rank + (heuristics.HALF_TRUST_IN_A_STREAM if pooling.in_stream else half))

@@ -76,7 +76,25 @@ class BinaryLogits:
         return each.mixed(means)
 
 
-Classes: TypeAlias = Cubature | Averaged | BinaryLogits
+@dataclass(frozen=True)
+class ByPositions:
+    """The classes are the words of a wide head, whose columns are made for a few positions at a time."""
+
+    logits: Logits
+
+    def probs(self) -> Tensor:
+        return torch.cat([part.probs() for part in self._parts()], -2).reshape(self.logits.mean.shape)
+
+    def mutual_information(self) -> Tensor:
+        found = torch.cat([part.mutual_information() for part in self._parts()], -1)
+        return found.reshape(self.logits.mean.shape[:-1])
+
+    def _parts(self) -> Iterator[Cubature]:
+        axis = self.logits.mean.ndim - 1
+        return (Cubature(probability_points(part, axis, None), axis) for part in self.logits.by_positions())
+
+
+Classes: TypeAlias = Cubature | Averaged | BinaryLogits | ByPositions
 
 
 def information(probs: Tensor, expected_entropy: Tensor, axis: int | None) -> Tensor:
@@ -105,6 +123,9 @@ def integrated(given: Logits, axis: int | None, kind: LinkKind | None) -> Classe
     """With a `kind`, `given` holds probabilities whose logits are unknown, or their logarithms."""
     if axis is None and kind is None and (given.correlation.kind != "samples" or given.noise is not None):
         return BinaryLogits(given)
+    is_head = given.correlation.kind == "head" and kind is None and not torch.compiler.is_compiling()
+    if is_head and axis and axis == given.mean.ndim - 1 and given.mean.numel():
+        return ByPositions(given)
     return Cubature(probability_points(given, axis, kind), axis)
 
 

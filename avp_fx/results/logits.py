@@ -8,7 +8,7 @@ gap to rival j, ℓⱼ the length of that move and αⱼ its share of the points
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ _NEAR = 1.0
 _LONGEST_MOVE = 4.0
 _MOST_RIVALS = 4
 _MOST_ENTRIES_HELD = 2**24
+# Of a wide head's columns, multiplied out. Fewer would leave its product waiting for the weight.
+_MOST_COLUMN_ENTRIES = 2**23
 # Five points of a standard normal, and their weights.
 _GAUSS_HERMITE = (
     (-2.856970013872806, -1.355626179974266, 0.0, 1.355626179974266, 2.856970013872806),
@@ -112,6 +114,22 @@ class Logits:
         if self.mean.ndim <= 2:
             return self.points_in_a_row
         return 32 if self.correlation.is_thin and self.skew is None else 64
+
+    def by_positions(self) -> Iterator["Logits"]:
+        """Of a wide head: runs of positions, in order, whose columns take little memory."""
+        hidden, weight = self.correlation.head
+        # Each keeps its number of axes, which the choice of points depends on.
+        lead = [1] * (self.mean.ndim - 2)
+        step = max(1, _MOST_COLUMN_ENTRIES // (len(hidden) * len(weight)))
+        whole = self.mean, self.var, self.noise, self.correlation.gain
+        flat = [None if x is None else x.reshape(*lead, -1, len(weight)) for x in whole]
+        hidden = hidden.reshape(len(hidden), *lead, -1, hidden.shape[-1])
+        for start in range(0, hidden.shape[-2], step):
+            own = ..., slice(start, start + step), slice(None)
+            parts: Any = [None if x is None else x[own] for x in flat]
+            mean, var, noise, gain = parts
+            correlation = Correlation(hidden[own], weight, gain, kind="head").multiplied_out()
+            yield replace(self, mean=mean, var=var, noise=noise, correlation=correlation)
 
     def points(self, dim: int, tails: bool = False) -> Iterator[Points]:
         """For the entries along `dim`, in batches. With `tails`, the later half seeks out rare events."""

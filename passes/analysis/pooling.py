@@ -1,15 +1,46 @@
 """Finds, for each node, the entries that are alike enough to pool what a sketch shows of them."""
 
+from dataclasses import replace
+
 from avp_fx.core.private import hint
 from avp_fx.estimators.graph import Pooling
-from avp_fx.estimators.heuristics import NEIGHBOURHOOD
+from avp_fx.estimators.heuristics import NARROWEST_STREAM, NEIGHBOURHOOD
+from avp_fx.passes.analysis.cost import is_product
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.editing import value
 
 
 def poolings(facts: Dependence) -> list[Pooling]:
     hidden = facts.upstream([n for n, step in enumerate(facts.steps) if step.kind == "nonlinear"])
-    return [_pooling(facts, n, spatial, n in hidden) for n, spatial in enumerate(_positions(facts))]
+    found: list[Pooling] = []
+    for n, spatial in enumerate(_positions(facts)):
+        attends = facts.steps[n].bilinear and is_product(facts.nodes[n])
+        attended = attends or any(found[x].attended for x in facts.operands[n])
+        own = replace(_pooling(facts, n, spatial, n in hidden), attended=attended)
+        found.append(replace(own, in_stream=_continues_stream(facts, n, own, found)))
+    # Logits turn on a few directions of the stream, which only the columns know: they gain nothing from this.
+    if not any(found[n].in_stream for n in facts.outputs):
+        return [replace(own, in_stream=False) for own in found]
+    return [replace(own, uneven=_is_wide(own), distinct=own.distinct and not own.in_stream) for own in found]
+
+
+def _is_wide(pooling: Pooling) -> bool:
+    return pooling.attended and not pooling.positions and pooling.width >= NARROWEST_STREAM
+
+
+def _continues_stream(facts: Dependence, n: int, own: Pooling, earlier: list[Pooling]) -> bool:
+    step, operands = facts.steps[n], facts.operands[n]
+    if (
+        not _is_wide(own)
+        or is_product(facts.nodes[n])
+        or any(earlier[x].width != own.width for x in operands)
+    ):
+        return False
+    follows = any(earlier[x].in_stream for x in operands)
+    if len(operands) == 1:
+        return follows and step.reads[0].summed <= {-1}
+    is_sum = len(operands) == 2 and step.kind == "linear" and facts.keeps_entries(n)
+    return is_sum and (follows or min(operands) in facts.upstream([max(operands)]))
 
 
 def _positions(facts: Dependence) -> list[set[int]]:
@@ -35,4 +66,5 @@ def _pooling(facts: Dependence, number: int, spatial: set[int], hidden: bool) ->
     space, features = tuple(a for a in free if a in spatial), tuple(a for a in free if a not in spatial)
     last = space == tuple(range(-len(space), 0)) and 0 < len(space) <= min(3, len(shape) - 2)
     wide = last and max(hint(example.shape[a]) for a in space) > NEIGHBOURHOOD
-    return Pooling(space, features[-1:], wide, distinct=not space and not hidden)
+    width = int(shape[-1]) if features[-1:] == (-1,) and shape[-1].is_number else 0
+    return Pooling(space, features[-1:], wide, distinct=not space and not hidden, width=width)

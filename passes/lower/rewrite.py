@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
+from avp_fx.core.correlation import Correlation
 from avp_fx.core.numerics import widened
 from avp_fx.core.private import pytree
 from avp_fx.core.rows import Rows
+from avp_fx.core.wide_head import snapshot
 from avp_fx.estimators.interface import Design
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
@@ -101,11 +103,15 @@ def _ended(result: Moments, end: Any, dtype: Any) -> Moments:
 
 def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
     """The graph, and the pytree spec of its results."""
-    specs = []
+    specs, is_weight = [], list[bool]()
 
     def run(*values: Any) -> list[Tensor]:
-        tensors, spec = pytree.tree_flatten(propagation.results(values))
+        results = propagation.results(values)
+        tensors, spec = pytree.tree_flatten(results)
+        parts = pytree.tree_leaves(results, is_leaf=lambda x: isinstance(x, Correlation))
+        weights = {id(x.scales) for x in parts if isinstance(x, Correlation) and x.kind == "head"}
         specs.append(spec)
+        is_weight.extend(id(x) in weights for x in tensors)
         return tensors
 
     module = copied(propagation.prefix.module)
@@ -123,7 +129,8 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
         inputs = body.graph.find_nodes(op="placeholder")
         results: Any = graph.graph_copy(body.graph, dict(zip(inputs, entries, strict=True)))
         kernels.free_layouts(graph)
-        output.args = ([_owned(result) for result in results],)
+        pairs = zip(results, is_weight, strict=True)
+        output.args = ([_owned(_applied(snapshot, x) if shared else x) for x, shared in pairs],)
     graph.eliminate_dead_code()
     return module, specs[0]
 
@@ -131,6 +138,10 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
 def _owned(result: fx.Node) -> fx.Node:
     """A result in memory of its own, which no later write to an input or a weight can reach."""
     op = aten.clone.default if storage_of(result).op != "call_function" else aten.contiguous.default
-    owned = result.graph.call_function(op, (result,), {"memory_format": torch.contiguous_format})
-    owned.meta["val"] = value(result)
-    return owned
+    return _applied(op, result, memory_format=torch.contiguous_format)
+
+
+def _applied(copy: Any, x: fx.Node, **settings: Any) -> fx.Node:
+    node = x.graph.call_function(copy, (x,), settings)
+    node.meta["val"] = value(x)
+    return node
