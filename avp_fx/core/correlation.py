@@ -196,7 +196,9 @@ class Correlation:
             yield from independent_deviations(var, dim, count)
             return
         if self.kind == "head":
-            yield from self.multiplied_out().deviations(var, dim, count)
+            # The words of one position are one block, whatever its labels.
+            own = replace(self, labels=None) if dim == var.ndim - 1 else self
+            yield from own.multiplied_out().deviations(var, dim, count)
             return
         if self.kind == "layer":
             yield from self.layer_output(var).deviations(var, self.gain, dim, count)

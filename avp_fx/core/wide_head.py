@@ -34,7 +34,8 @@ class WideHead(NamedTuple):
         return *self.hidden.shape[1:-1], self.weight.shape[0]
 
     def columns(self) -> Tensor:
-        return F.linear(self.hidden, self.weight)
+        # A strided operand would read the whole weight once for each column.
+        return F.linear(self.hidden.contiguous(), self.weight)
 
     def picks(self, index: Any) -> Picks:
         shape, last = self.shape, len(self.shape) - 1

@@ -21,7 +21,7 @@ from torch import Tensor
 from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.layout import stored_axes
 from avp_fx.core.numerics import finite, root
-from avp_fx.core.precision import coarse, coarsely, fine
+from avp_fx.core.precision import coarsely
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.run import Run
@@ -101,11 +101,10 @@ def _stride(words: int) -> int:
 
 def _squared_lengths(hidden: Tensor, weight: Tensor) -> Tensor:
     def lengths(some: Tensor) -> Tensor:
-        squares = F.linear(coarse(some), weight).square()
-        return fine(squares[0] if len(squares) == 1 else squares.sum(0))
+        return coarsely(lambda columns: F.linear(columns, weight).square().sum(0), some)
 
     count = int(hidden.shape[0])
-    step = math.ceil(count / _TURNS)
+    step = max(2, math.ceil(count / _TURNS))
     return reduce(torch.add, (lengths(hidden[start : start + step]) for start in range(0, count, step)))
 
 

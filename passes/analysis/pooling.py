@@ -19,9 +19,15 @@ def poolings(facts: Dependence) -> list[Pooling]:
         own = replace(_pooling(facts, n, spatial, n in hidden), attended=attended)
         found.append(replace(own, in_stream=_continues_stream(facts, n, own, found)))
     # Logits turn on a few directions of the stream, which only the columns know: they gain nothing from this.
-    if not any(found[n].in_stream for n in facts.outputs):
+    if not (widths := [found[n].width for n in facts.outputs if found[n].in_stream]):
         return [replace(own, in_stream=False) for own in found]
-    return [replace(own, uneven=_is_wide(own), distinct=own.distinct and not own.in_stream) for own in found]
+
+    def beside_a_stream(own: Pooling) -> Pooling:
+        # Attention's own axes are narrower, and may hold padding.
+        uneven = _is_wide(own) and own.width >= min(widths)
+        return replace(own, uneven=uneven, distinct=own.distinct and not own.in_stream)
+
+    return list(map(beside_a_stream, found))
 
 
 def _is_wide(pooling: Pooling) -> bool:
