@@ -71,6 +71,8 @@ class Node:
     push_work: float
     push_kernels: int
     grid_points: int
+    picks_positions: bool = False
+    """Whether it selects or slices along an axis other than the last, whatever the size of that."""
 
     @property
     def correlated_axes(self) -> int:

@@ -22,6 +22,13 @@ def heads(facts: Dependence, nodes: Sequence[Node]) -> dict[int, Head]:
     return {n: head for n, head in found.items() if head is not None}
 
 
+def picks_positions(facts: Dependence, n: int) -> bool:
+    if facts.nodes[n].target not in (aten.select.int, aten.slice.Tensor):
+        return False
+    (reads,) = facts.steps[n].reads
+    return reads.carried.get(-1) == -1 and -1 not in reads.renumbered
+
+
 def _head(facts: Dependence, nodes: Sequence[Node], output: int) -> Head | None:
     path = [output]
     while nodes[path[0]].kind == "linear" and len(nodes[path[0]].operands) == 1:

@@ -10,7 +10,7 @@ from avp_fx.estimators.graph import Node, NoiseGraph, Pooling
 from avp_fx.estimators.heuristics import MOST_SWEEPS, TINY_ROW, UNKNOWN_RATE
 from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
-from avp_fx.passes.analysis.heads import heads
+from avp_fx.passes.analysis.heads import heads, picks_positions
 from avp_fx.passes.analysis.pooling import poolings
 from avp_fx.passes.editing import drop_rate, value
 from avp_fx.rules.noise import DROP
@@ -57,6 +57,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
             push_work=repeats * push.arithmetic / rows,
             push_kernels=repeats * push.kernels,
             grid_points=step.grid_points,
+            picks_positions=picks_positions(facts, n),
         )
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
