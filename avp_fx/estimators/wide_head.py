@@ -23,7 +23,7 @@ from avp_fx.core.layout import stored_axes
 from avp_fx.core.numerics import finite, root
 from avp_fx.core.precision import coarsely
 from avp_fx.estimators import heuristics
-from avp_fx.estimators.graph import NoiseGraph
+from avp_fx.estimators.graph import Node, NoiseGraph
 from avp_fx.estimators.run import Run
 
 # Columns go through the weight in so many turns, so that few are held at once.
@@ -34,16 +34,14 @@ _POWER_STEPS = 2
 class WideOutput(NamedTuple):
     layer: int
     after: tuple[int, ...]
-    """The nodes from there to the output. They reshape the other axes, or shift or scale each entry."""
+    """The nodes from there to the output. They reshape or pick positions, or shift or scale entries."""
     is_surveyed: bool
     """Whether its variances come from a survey of the words."""
 
     @classmethod
     def find(cls, graph: NoiseGraph, output: int, may_survey: bool) -> "WideOutput | None":
         nodes, path = graph.nodes, [output]
-        while nodes[path[0]].kind == "linear" and len(nodes[path[0]].operands) == 1:
-            if not nodes[path[0]].keeps_entries:
-                break
+        while _keeps_words(nodes[path[0]]):
             path[:0] = nodes[path[0]].operands
         layer = nodes[path[0]]
         if layer.kind != "linear" or layer.matrix_axis != -1 or layer.pooling.positions:
@@ -79,8 +77,10 @@ class WideOutput(NamedTuple):
         var = _surveyed(hidden, weight, logits[0]) if self.is_surveyed else _squared_lengths(hidden, weight)
         var, gain = var[None], logits.new_ones(()).expand_as(logits)
         for n in self.after:
-            var, gain = run.linear[n].spread(var), run.linear[n].push(gain)
-        hidden = hidden.reshape(hidden.shape[0], *mean.shape[:-1], hidden.shape[-1])
+            linear = run.linear[n]
+            var, gain = linear.spread(var), linear.push(gain)
+            hidden = linear.push(hidden) if nodes[n].picks_positions else hidden
+            hidden = hidden.reshape(hidden.shape[0], *var.shape[1:-1], hidden.shape[-1])
         # Where no step multiplies, it is still a broadcast one.
         sign = gain[0].sign() if stored_axes(gain) else None
         return (
@@ -88,6 +88,10 @@ class WideOutput(NamedTuple):
             var[0],
             Correlation(hidden, weight, sign, kind="head", independent=nodes[output].independent),
         )
+
+
+def _keeps_words(node: Node) -> bool:
+    return node.kind == "linear" and len(node.operands) == 1 and (node.keeps_entries or node.picks_positions)
 
 
 def _directions(columns: int) -> int:
