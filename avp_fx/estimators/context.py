@@ -17,7 +17,7 @@ from avp_fx.core.correlation import Correlation, uncorrelated
 from avp_fx.core.numerics import TINY, finite, root
 from avp_fx.core.precision import coarsely
 from avp_fx.estimators.graph import Node
-from avp_fx.estimators.heuristics import CONTEXT_UNITS, MOST_FEATURES_IN_A_CONTEXT
+from avp_fx.estimators.heuristics import CONTEXT_UNITS
 
 Constants = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -25,13 +25,8 @@ MATRICES = "on weights", "level weights", "state weights", "gain weights", "shif
 
 
 def shapes(features: int, has_earlier: bool, corrects: bool) -> Shapes:
-    """A very wide node, such as a vocabulary, counts as one feature that the state does not read."""
-    found: Shapes = {"bias": (CONTEXT_UNITS,)}
-    if features <= MOST_FEATURES_IN_A_CONTEXT:
-        found |= dict.fromkeys(("on weights", "level weights"), (CONTEXT_UNITS, features))
-        found |= {"usual": (features,)}
-    else:
-        features = 1
+    found: Shapes = {"bias": (CONTEXT_UNITS,), "usual": (features,)}
+    found |= dict.fromkeys(("on weights", "level weights"), (CONTEXT_UNITS, features))
     found |= {"state weights": (CONTEXT_UNITS, CONTEXT_UNITS)} if has_earlier else {}
     return found | dict.fromkeys(("gain weights", "shift weights") * corrects, (features, CONTEXT_UNITS))
 
@@ -42,11 +37,9 @@ def _product(x: Tensor, weights: Tensor) -> Tensor:
 
 def state(own: Constants, mean: Tensor, var: Tensor, earlier: Tensor | None) -> Tensor:
     """The features come last, here and in the result."""
-    total = own["bias"].expand(*mean.shape[:-1], CONTEXT_UNITS)
-    if "usual" in own:
-        mean = finite(mean)
-        total = total + _product(mean * (mean.square() + 9 * var + 1e-20).rsqrt(), own["on weights"])
-        total = total + _product((var - own["usual"]) / (var + own["usual"]), own["level weights"])
+    mean, usual = finite(mean), own["usual"]
+    total = own["bias"] + _product(mean * (mean.square() + 9 * var + 1e-20).rsqrt(), own["on weights"])
+    total = total + _product((var - usual) / (var + usual), own["level weights"])
     if earlier is not None:
         total = total + _product(earlier, own["state weights"])
     return total * (1 + total.square()).rsqrt()

@@ -94,8 +94,8 @@ WIDEST_NARROW_LAYER = 64
 
 # About what `net.tune` reaches. It measures the true figure.
 FITTED_ERROR = 0.01
-# A context costs four products of this width for each feature. A vocabulary is too wide to learn any.
-CONTEXT_UNITS, MOST_FEATURES_IN_A_CONTEXT = 16, 8192
+# A context costs four products of this width for each feature.
+CONTEXT_UNITS = 16
 # With so many inputs, each output of a dense layer sees nearly the same mix of their variances.
 LEAST_INPUTS_TO_AVERAGE = 256
 

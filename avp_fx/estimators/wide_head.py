@@ -20,7 +20,7 @@ from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, Estimate
 from avp_fx.core.layout import stored_axes
-from avp_fx.core.numerics import finite, root
+from avp_fx.core.numerics import TINY, finite, root
 from avp_fx.core.precision import coarsely
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import Node, NoiseGraph
@@ -74,6 +74,8 @@ class WideOutput(NamedTuple):
         stack, weight = run.beliefs[nodes[self.layer].operands[0]].columns(), run.linear[self.layer].matrix
         assert stack is not None and weight is not None
         hidden, logits, mean = stack[:, 0], run.beliefs[self.layer].mean, run.beliefs[output].mean[0]
+        if self.layer in run.shifts:
+            hidden = _toward_fitted(hidden, weight, run.beliefs[self.layer].var[0])
         var = _surveyed(hidden, weight, logits[0]) if self.is_surveyed else _squared_lengths(hidden, weight)
         var, gain = var[None], logits.new_ones(()).expand_as(logits)
         for n in self.after:
@@ -132,14 +134,31 @@ def _leading(hidden: Tensor, surveyed: Tensor) -> tuple[Tensor, Tensor]:
     """
     found = []
     for _ in range(_directions(int(hidden.shape[0]))):
-        along = surveyed.sum(0)
-        for _ in range(_POWER_STEPS):
-            mixture = (surveyed * along).sum(-1, keepdim=True)
-            mixture = mixture / root(mixture.square().sum(0))
-            along = (surveyed * mixture).sum(0)
+        mixture, along = _strongest(surveyed)
         found.append((hidden * mixture).sum(0))
         hidden, surveyed = hidden - mixture * found[-1], surveyed - mixture * along
     return torch.stack(found), surveyed.square().sum(-1, keepdim=True).sum(0)
+
+
+def _strongest(surveyed: Tensor) -> tuple[Tensor, Tensor]:
+    """The mixture of the columns that moves the surveyed words most, and how it moves them."""
+    along = surveyed.sum(0)
+    for _ in range(_POWER_STEPS):
+        mixture = (surveyed * along).sum(-1, keepdim=True)
+        mixture = mixture / root(mixture.square().sum(0))
+        along = (surveyed * mixture).sum(0)
+    return mixture, along
+
+
+def _toward_fitted(hidden: Tensor, weight: Tensor, fitted: Tensor) -> Tensor:
+    """Columns measure many small directions well, and one large one badly. That takes the fitted variance."""
+    stride = _stride(weight.shape[0])
+    surveyed = coarsely(lambda columns: F.linear(columns, weight[::stride].contiguous()), hidden)
+    mixture, along = _strongest(surveyed)
+    parts = along.square(), surveyed.square().sum(0), fitted[..., ::stride]
+    strongest, seen, wanted = (x.sum(-1, keepdim=True) + TINY for x in parts)
+    scale = root(1 + (wanted / seen - 1) * (strongest / seen))
+    return hidden + mixture * (scale - 1) * (hidden * mixture).sum(0)
 
 
 def _with_likely_words(var: Tensor, hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:

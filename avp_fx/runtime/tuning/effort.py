@@ -17,9 +17,10 @@ _MOST_JUDGING_SAMPLES, _USUAL_SAMPLES, _LEAST_SAMPLES = 512, 32, 16
 # A step has enough work to outweigh its operators' starts, and enough positions to outweigh reading the weights.
 _LEAST_STEP_WORK, _LEAST_POSITIONS = 3e8, 64
 # The closed form keeps a few tensors for every node, and a lesson a few for each output.
-_MOST_SOLVED_ENTRIES, _MOST_LESSON_ENTRIES, _MOST_ENTRIES_A_POSITION = 2**25, 2**26, 1024
-# On fewer output entries, gradient descent learns the rows by heart.
-_LEAST_ENTRIES_TO_LEARN_FROM = 2**12
+_MOST_SOLVED_ENTRIES, _MOST_LESSON_ENTRIES = 2**25, 2**26
+# On fewer output entries, gradient descent learns the rows by heart. A vocabulary has too many
+# classes for so few rows, and which of them are in doubt shows only in columns.
+_LEAST_ENTRIES_TO_LEARN_FROM, _MOST_CLASSES_TO_LEARN = 2**12, 2**13
 
 
 class Effort(NamedTuple):
@@ -57,10 +58,7 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     # The planner's rows are all that is independent, which may be each token.
     scale, work = state.facts.row_count / examples.captured_rows, _row_work(state, examples.captured_rows)
     outputs = [graph.nodes[n] for n in graph.outputs]
-    features = [max(1, math.prod(x.along(x.features))) for x in outputs]
-    entries = scale * sum(
-        x.size / n * min(n, _MOST_ENTRIES_A_POSITION) for x, n in zip(outputs, features, strict=True)
-    )
+    entries = scale * sum(node.size for node in outputs)
     layers = (x for x in graph.nodes if x.is_product and x.kind == "linear")
     positions = scale * max((x.size / math.prod(x.along(x.features)) for x in layers), default=1)
     size = math.ceil(max(_LEAST_STEP_WORK / work, _LEAST_POSITIONS / positions))
@@ -69,7 +67,8 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     groups = _grouped(examples, calls, size, most_rows(state, examples.captured_rows))
     rows = sum(map(examples.rows, groups)) / len(groups)
 
-    learns = entries * total >= _LEAST_ENTRIES_TO_LEARN_FROM
+    classes = max(math.prod(node.along(node.features)) for node in outputs)
+    learns = entries * total >= _LEAST_ENTRIES_TO_LEARN_FROM and classes <= _MOST_CLASSES_TO_LEARN
     most_kept = min(_MOST_KEPT_ROWS, _JUDGING_WORK / (3 * _USUAL_SAMPLES * work)) / rows
     kept = max(min(2, len(groups) // 2), int(min(len(groups) * (1 / 4 if learns else 3 / 4), most_kept)))
     kept_back = [(2 * place + 1) * len(groups) // (2 * kept) for place in range(kept)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.numerics import TINY, finite, root
-from avp_fx.estimators.heuristics import CONTEXT_UNITS, MOST_FEATURES_IN_A_CONTEXT
+from avp_fx.estimators.heuristics import CONTEXT_UNITS
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.plan.tuned import fitted
 from avp_fx.results.result import Moments
@@ -29,7 +29,7 @@ class Lesson(NamedTuple):
 
 
 def learnt(design: Design, rows: int) -> list[tuple[Tensor, float]]:
-    """The tensors to learn from lessons of so many rows, each with its rate. A vocabulary's are too many."""
+    """The tensors to learn from lessons of so many rows, each with its rate."""
     found = []
     for n, own in fitted(design).constants.items():
         node = design.graph.nodes[n]
@@ -37,14 +37,14 @@ def learnt(design: Design, rows: int) -> list[tuple[Tensor, float]]:
         for role, x in own.items():
             rate = _RATE * ease * (_SHARE_FOR_A_SHIFT * ease**2 if role.startswith("shift") else 1)
             rate *= min(1, CONTEXT_UNITS / x.shape[-1]) ** 0.5 if role.endswith("weights") else 1
-            if role != "usual" and max(x.shape, default=1) <= MOST_FEATURES_IN_A_CONTEXT:
+            if role != "usual":
                 found.append((x, rate))
     return found
 
 
 def loss(ours: Moments, true: Sampled, axis: int | None, usual: Sequence[float]) -> Tensor:
     """`usual` holds the mean squares of the deviation and of the contrast, over all lessons."""
-    mean, var = (_picked(x, true, axis) for x in (ours.mean, ours.var))
+    mean, var = ours.mean, ours.var
     std, scale = root(var), (true.std.square().mean() + usual[0]) / 2 + TINY
     apart = (finite(mean) - finite(true.mean)).nan_to_num(0)
     error = (std - true.std).square()
@@ -53,7 +53,7 @@ def loss(ours: Moments, true: Sampled, axis: int | None, usual: Sequence[float])
     total = total + _QUIET_WEIGHT * (error / ((std.detach() + true.std).square() / 4 + scale / 100)).mean()
     if axis is None or true.probs is None or true.contrast is None:
         return total
-    var = (true.probs * (1 - true.probs) * var).sum(axis, keepdim=True) - _between_classes(ours, true, axis)
+    var = (true.probs * (1 - true.probs) * var).sum(axis, keepdim=True) - _between_classes(ours, true.probs, axis)
     scale = (true.contrast.square().mean() + usual[1]) / 2 + TINY
     contrast = (var.clamp_min(0) + 1e-4 * scale).sqrt()
     shift = apart - (true.probs * apart).sum(axis, keepdim=True)
@@ -61,23 +61,11 @@ def loss(ours: Moments, true: Sampled, axis: int | None, usual: Sequence[float])
     return total + _CONTRAST_WEIGHT * error.mean() / scale
 
 
-def _picked(x: Tensor, true: Sampled, axis: Any) -> Tensor:
-    return x if true.picks is None else x.gather(axis, true.picks)
-
-
-def _between_classes(ours: Moments, true: Sampled, axis: int) -> Tensor:
+def _between_classes(ours: Moments, probs: Tensor, axis: int) -> Tensor:
     """The sum of pᵢ pⱼ Cov(yᵢ, yⱼ) over different classes, for the factors of a fitted output."""
     whole: Any = ours._correlation
-    if whole is None or axis in whole.independent:
-        return ours.var.new_zeros(())
-    gained, factors = (
-        (true.probs * _picked(whole.gain, true, axis)).movedim(axis, -1),
-        whole.columns.flatten(1).T,
-    )
-    if true.picks is not None:
-        gained, factors = gained[..., None, :], factors[true.picks.movedim(axis, -1)]
+    gained, factors = (probs * whole.gain).movedim(axis, -1), whole.columns.flatten(1).T
     between = (gained @ factors).square() - gained.square() @ factors.square()
-    between = between if true.picks is None else between.squeeze(-2)
     scales = 1 if whole.scales is None else whole.scales.squeeze(axis + 1).movedim(0, -1)
     return (between * scales).sum(-1).unsqueeze(axis)
 

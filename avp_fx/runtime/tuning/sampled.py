@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from avp_fx.core.numerics import TINY
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import Compilation
@@ -20,8 +19,6 @@ from avp_fx.runtime.verification.discrepancy import thinned
 # An enlarged batch has up to this many multiply-adds, and this many entries in its largest node.
 _WORK_AT_ONCE, _ENTRIES_AT_ONCE = 2**35, 2**21
 _PILOT_SAMPLES = 4
-# Of a vocabulary, a lesson keeps this many likely entries at each position, and as many others.
-_PICKS = 256
 
 
 class Sampled(NamedTuple):
@@ -29,8 +26,6 @@ class Sampled(NamedTuple):
 
     mean: Tensor
     std: Tensor
-    picks: Tensor | None = None
-    """Where the classes are very many: those that the other fields hold."""
     probs: Tensor | None = None
     """Rough probabilities of the classes."""
     contrast: Tensor | None = None
@@ -154,27 +149,11 @@ class _Contrasting(_Plain):
             .mean(0)
             .nan_to_num_(0)
         )
-        self._picks, self._averages = None, Sums()
-        if probs.shape[axis] > 4 * _PICKS:
-            self._picks, probs = _picked(probs, axis)
-        self._probs = probs / probs.sum(axis, keepdim=True).clamp_min(TINY)
+        self._probs, self._averages = probs, Sums()
 
     def add(self, samples: Tensor) -> None:
-        if self._picks is not None:
-            samples = samples.gather(self._axis + 1, self._picks.expand(len(samples), *self._picks.shape))
         self._averages.add((self._own.add(samples) * self._probs).sum(self._axis + 1, keepdim=True))
 
     def sampled(self) -> Sampled:
         var = (self._probs * self._own.var).sum(self._axis, keepdim=True) - self._averages.var
-        return (
-            super().sampled()._replace(picks=self._picks, probs=self._probs, contrast=var.clamp_min(0).sqrt())
-        )
-
-
-def _picked(probs: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Some likely classes, by priority sampling, with weights that stand for all; and some others, with none."""
-    priorities, likely = (probs / torch.rand_like(probs).clamp_min(1e-9)).topk(_PICKS + 1, axis)
-    likely, weights = likely.narrow(axis, 0, _PICKS), priorities.narrow(axis, _PICKS, 1)
-    weights = torch.maximum(probs.gather(axis, likely), weights)
-    others = torch.randint_like(likely, probs.shape[axis])
-    return torch.cat([likely, others], axis), torch.cat([weights, torch.zeros_like(weights)], axis)
+        return super().sampled()._replace(probs=self._probs, contrast=var.clamp_min(0).sqrt())

@@ -165,6 +165,8 @@ class Search:
             refining.Lesson(example, self._teacher.outputs(example, own.lesson_samples, informs=False))
             for example in self._bar(examples, "samples to learn from", own.lessons)
         ]
+        nodes = (fitted(design).shapes.get(n, ()) for n in self._state.facts.outputs)
+        axes = [axis if "factors" in shapes else None for axis, shapes in zip(self._axes, nodes, strict=True)]
         lessons = [lesson for lesson in lessons if not _has_nan(lesson.outputs)]
         for x, _ in tensors:
             x.requires_grad_()
@@ -175,7 +177,7 @@ class Search:
             return math.prod(one.moments.value for one in scores if one.moments.value > 0)
 
         for _ in self._bar(
-            refining.refine(lowered, tensors, lessons, self._axes, steps, error), "steps", steps
+            refining.refine(lowered, tensors, lessons, axes, steps, error), "steps", steps
         ):
             pass
         return lowered
