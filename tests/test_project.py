@@ -20,6 +20,7 @@ EXAMPLES = {
     "quickstart": r"worth +[\d,]{3,}",
     "tabular_regression": r"Calibrated: 90 % intervals hold (8[3-9]|9[0-7])%",
     "segmentation": r"area \d+ ± \d+",
+    "stream": r"frame 7: .*\ntuned: worth +([3-9]\d|\d{3})",
     "active_learning": r"130 +0\.[89]",
     "training_on_the_likelihood": r"step 600: negative log-likelihood -0\.",
     "text_classifier": r"0\.00\d +0\.0\d+ +Two hours|0\.99\d",

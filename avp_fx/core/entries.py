@@ -77,4 +77,5 @@ def untracked() -> UntrackedAxisError:
     return UntrackedAxisError(
         "The entries asked for are correlated, and the plan kept the correlation along the channels only. "
         'Pass the function of the output that you need as transform(model, select=...), or use cov="full".'
+        " A tuned module keeps more of them once unfreeze() has dropped its fit."
     )

@@ -14,6 +14,7 @@ from avp_fx.core.errors import AccuracyError, DroppedCorrelationWarning
 from avp_fx.core.numerics import TINY
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
+from avp_fx.estimators.fitted import Fitted
 from avp_fx.estimators.subspace import gram_schmidt
 from avp_fx.passes.analysis.cost import total_work
 from avp_fx.passes.capture.export import Call, Captured
@@ -164,6 +165,8 @@ class Propagator:
     def attribute(self, tensors: Sequence[Tensor]) -> dict[str, float]:
         self.verify(tensors)
         facts, propagation = self.state.facts, self.state.propagation
+        if propagation.design.uses(Fitted):  # whose constants hold for all the noise together
+            propagation = propagation._replace(design=self.state.untuned.design)
         names = {n: site_name(facts.nodes[n]) for n, step in enumerate(facts.steps) if step.kind == "noise"}
         fixed, alone = propagation.prefix.module(*self.state.captured.weights(), *tensors), {}
         for name in dict.fromkeys(names.values()):

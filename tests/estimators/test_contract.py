@@ -9,6 +9,7 @@ from torch import nn
 
 import avp_fx
 from avp_fx.estimators import ESTIMATORS
+from avp_fx.estimators.fitted import Fitted
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.plan import planner
 from tests.oracles import assert_agrees, mlp, score, tiled, trained
@@ -54,7 +55,8 @@ def best_with(kind, designs):
     )
 
 
-@pytest.fixture(params=ESTIMATORS, ids=lambda kind: kind.name)
+# The planner never offers fitted constants. tests/api/test_tuning.py holds those to the same contract.
+@pytest.fixture(params=[kind for kind in ESTIMATORS if kind is not Fitted], ids=lambda kind: kind.name)
 def kind(request):
     return request.param
 

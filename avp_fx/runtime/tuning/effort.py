@@ -14,6 +14,8 @@ _JUDGING_WORK, _SOLVING_WORK, _LESSON_WORK, _STEP_WORK = 1.6e12, 4e11, 2e12, 4e1
 # A small model gains nothing from more.
 _MOST_ROWS, _MOST_KEPT_ROWS, _MOST_STEPS, _MOST_EPOCHS, _MOST_COPIES = 4096, 256, 1000, 12, 4
 _MOST_JUDGING_SAMPLES, _USUAL_SAMPLES, _LEAST_SAMPLES = 512, 32, 16
+# The errors of many entries average out, so a large output is judged on fewer samples.
+_JUDGED_VALUES = 2**21
 # A step has enough work to outweigh its operators' starts, and enough positions to outweigh reading the weights.
 _LEAST_STEP_WORK, _LEAST_POSITIONS = 3e8, 64
 # The closed form keeps a few tensors for every node, and a lesson a few for each output.
@@ -73,7 +75,8 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     kept = max(min(2, len(groups) // 2), int(min(len(groups) * (1 / 4 if learns else 3 / 4), most_kept)))
     kept_back = [(2 * place + 1) * len(groups) // (2 * kept) for place in range(kept)]
     taught = [place for place in range(len(groups)) if place not in kept_back]
-    judging = _samples(_JUDGING_WORK / (3 * kept * rows * work), _MOST_JUDGING_SAMPLES)
+    enough = max(2 * _USUAL_SAMPLES, min(_MOST_JUDGING_SAMPLES, _JUDGED_VALUES / (kept * rows * entries)))
+    judging = _samples(_JUDGING_WORK / (3 * kept * rows * work), enough)
 
     solving_rows = _MOST_SOLVED_ENTRIES / (scale * sum(node.size for node in graph.nodes))
     solving_rows = int(max(2, min(solving_rows, _SOLVING_WORK / (_LEAST_SAMPLES * work))))
@@ -86,7 +89,7 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     return Effort(groups, kept_back, taught, judging, solving_rows, solving, lessons, each, steps)
 
 
-def _samples(affordable: float, most: int) -> int:
+def _samples(affordable: float, most: float) -> int:
     return 2 ** int(math.log2(min(max(affordable, _LEAST_SAMPLES), most)))
 
 

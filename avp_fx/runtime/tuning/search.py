@@ -32,7 +32,7 @@ from avp_fx.runtime.tuning.scoring import Judged, KeptBack, score
 # The cheap ones come first, as a good one spares the trial of the others.
 _RECIPES = [Recipe(), Recipe(context=True, modes=True), Recipe(context=True)]
 _RECIPES += [Recipe(sweeps=True), Recipe(sweeps=True, quadrature=True)]
-_RECIPES += [Recipe(sweeps=True, quadrature=True, rank=2), Recipe(rank=8), Recipe(rank=16)]
+_RECIPES += [Recipe(rank=8), Recipe(rank=16)]
 # No fitted plan costs less than half of this.
 _LEAST_COST_TO_TUNE = 3.5
 # Without a context, constants seldom raise the untuned plan's worth by more.
@@ -176,9 +176,7 @@ class Search:
             scores = (score(lowered, kept, self._axes, informs=False) for kept in self._kept_back)
             return math.prod(one.moments.value for one in scores if one.moments.value > 0)
 
-        for _ in self._bar(
-            refining.refine(lowered, tensors, lessons, axes, steps, error), "steps", steps
-        ):
+        for _ in self._bar(refining.refine(lowered, tensors, lessons, axes, steps, error), "steps", steps):
             pass
         return lowered
 
