@@ -34,9 +34,9 @@ __all__ = [
     "AccuracyError",
     "AddedDropout", "AvpError", "BatchStatistics", "Calibration", "CaptureError", "DroppedCorrelationWarning",
     "EstimatorPlan", "Moments", "MonteCarlo", "NoNoiseError", "NodePlan", "NoiseSite", "OptionError", "Plan",
-    "PlanTooLargeError", "Report", "Stochastic", "Transformed", "Tuning", "UnsupportedOpError", "UntrackedAxisError",
-    "add_batchnorm_noise", "add_dropout", "calibrate", "check", "moments", "monte_carlo", "predict",
-    "register_rule", "stochastic", "transform",
+    "PlanTooLargeError", "Report", "Stochastic", "Transformed", "Tuning", "UnsupportedOpError",
+    "UntrackedAxisError", "add_batchnorm_noise", "add_dropout", "calibrate", "check", "moments",
+    "monte_carlo", "predict", "register_rule", "stochastic", "transform",
 ]  # fmt: skip
 
 # A pickle names a class or a function by its module, and only this one is sure to stay.

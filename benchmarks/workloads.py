@@ -34,13 +34,15 @@ def segmentation(name, **rates):
     ), (x[:2],)
 
 
-def from_hub(auto, name, count):
+def from_hub(auto, name, count, start=0):
     import transformers
 
     sentences = re.findall(r"[A-Z][a-z]+(?: [A-Za-z,]+){7,11}\.", " ".join(" ".join(topics.values()).split()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(list(dict.fromkeys(sentences))[:count], padding=True, return_tensors="pt")
+    batch = tokenizer(
+        list(dict.fromkeys(sentences))[start : start + count], padding=True, return_tensors="pt"
+    )
     return Logits(getattr(transformers, auto).from_pretrained(name)).eval(), (
         batch.input_ids,
         batch.attention_mask,
@@ -53,7 +55,8 @@ class Logits(torch.nn.Module):
         self.model = model
 
     def forward(self, ids, mask):
-        return self.model(input_ids=ids, attention_mask=mask).logits
+        output = self.model(input_ids=ids, attention_mask=mask)
+        return output.logits if "logits" in output else output.last_hidden_state
 
 
 LOCAL = {
@@ -73,6 +76,7 @@ HUB = {
         8,
     ),
     "ner": partial(from_hub, "AutoModelForTokenClassification", "dslim/bert-base-NER", 4),
+    "embeddings": partial(from_hub, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2", 8),
     "gpt2": partial(from_hub, "AutoModelForCausalLM", "distilbert/distilgpt2", 2),
 }
 
@@ -89,3 +93,11 @@ def load(name, device="cpu"):
     torch.manual_seed(0)
     model, inputs = ALL[name]()
     return model.to(device), tuple(x.to(device) for x in inputs)
+
+
+def unseen(name, device="cpu"):
+    """Inputs to tune on: 32 rows that `load` does not give."""
+    inputs = (
+        scenes.render(32, seed=1)[:1] if name == "unet" else from_hub(*HUB[name].args[:2], 32, start=8)[1]
+    )
+    return tuple(x.to(device) for x in inputs)

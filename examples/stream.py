@@ -48,8 +48,7 @@ for step in range(8):
     frame, _ = frames(start + step * velocity)
     began = time.perf_counter()
     doubtful = net(frame).mutual_information(1) > 0.05
-    print(
-        f"frame {step}: {int(doubtful.sum())} doubtful pixels, in {1e3 * (time.perf_counter() - began):.1f} ms"
-    )
+    took = time.perf_counter() - began
+    print(f"frame {step}: {int(doubtful.sum())} doubtful pixels, in {1e3 * took:.1f} ms")
 
 print(f"tuned: worth {avp_fx.check(net, frame, samples=512, progress=False).worth:.0f} samples")

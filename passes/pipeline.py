@@ -117,9 +117,9 @@ def _plan(state: Compilation) -> None:
 
 
 def _apply_tuning(state: Compilation) -> None:
-    state.decision = (
-        state.untuned if state.tuning is None else tuned(state.facts, state.untuned, state.tuning)
-    )
+    state.decision = state.untuned
+    if state.tuning is not None:
+        state.decision = tuned(state.facts, state.untuned, state.tuning, state.captured.constants)
 
 
 def _rewrite(state: Compilation) -> None:

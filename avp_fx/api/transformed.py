@@ -73,11 +73,12 @@ class Transformed(CapturingModule):
         return self.cache.latest.attribute(call.tensors)
 
     def tune(self, *args: Any, progress: bool = True, **kwargs: Any) -> "Transformed":
-        """Fits a cheaper plan to samples of the model on these inputs, and freezes. Returns the module itself.
+        """Fits a cheaper plan to samples of the model on these inputs. It freezes the module, and returns it.
 
-        It takes the arguments of one call with a few dozen rows, or a loader as `predict` does, and no labels.
-        The untuned plan stays unless another surely gives more worth for its cost on rows that were kept
-        back. The fit is saved in the `state_dict`, and `unfreeze` drops it. If it raises, nothing has changed.
+        It takes the arguments of one call with a few dozen rows, or a loader as `predict` does, and needs no
+        labels. The untuned plan stays unless another surely gives more worth for its cost on rows that were
+        kept back. The fit is saved in the `state_dict`, and `unfreeze` drops it. If it raises, the module is
+        as it was.
         """
         if self.options.cov in ("full", "diag") or self.options.method == "taylor":
             raise OptionError(

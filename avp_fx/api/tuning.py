@@ -1,19 +1,18 @@
 """`Transformed.tune`: reads its inputs, and turns the search's result into a `Tuning`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avp_fx.api.batch_roles import Interface
 from avp_fx.api.batching import batches
 from avp_fx.core import private
 from avp_fx.core.errors import OptionError
 from avp_fx.core.keywords import parted, select_keywords
-from avp_fx.estimators.interface import Design
-from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.capture.export import Call
+from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.plan.tuned import fitted, named, site_rates
 from avp_fx.results.result import Moments
 from avp_fx.results.tuning import Tuning
@@ -22,7 +21,7 @@ from avp_fx.runtime.plain_run import plain_outputs
 from avp_fx.runtime.propagator import Propagator
 from avp_fx.runtime.tuning import effort
 from avp_fx.runtime.tuning.examples import Example, Examples
-from avp_fx.runtime.tuning.search import Search
+from avp_fx.runtime.tuning.search import Found, Search
 from avp_fx.runtime.verification.trial import own_generator
 
 _MOST_INPUT_BYTES = 2**29
@@ -34,38 +33,31 @@ def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], pro
     """`net` is frozen and untuned."""
     with private.no_autocast():
         program, calls = _captured(net, _calls(net, args, kwargs))
-        state = program.state
-        with own_generator(state.device, 0):
-            examples = _examples(net, program, calls[0])
+        with own_generator(program.state.device, 0):
             program.verify(calls[0].tensors)
-            design, measured = Search(
-                program.state, examples, [list(x.tensors) for x in calls], progress
-            ).best()
-    figures = {name: torch.tensor(own, device="cpu") for name, own in measured.items()}
-    tuning = (
-        Tuning.of(None, net.source, measured=figures)
-        if design is None
-        else _kept(net, state, design, figures)
-    )
-    program.retune(tuning, calls[0].tensors)
+            examples, tensors = _examples(net, program, calls[0]), [list(x.tensors) for x in calls]
+            found = Search(program.state, examples, tensors, progress).best()
+        tuning = _stored(net.source, program.state, found)
+        program.retune(tuning, calls[0].tensors)
     net.keep_only(program)
     return tuning
 
 
-def _kept(net: CapturingModule, state: Compilation, design: Design, figures: dict[str, Tensor]) -> Tuning:
-    own = fitted(design)
-    constants = {key: own.constants[n][role] for key, (n, role) in named(state.facts, design).items()}
-    return Tuning.of(
-        own.recipe, net.source, constants=constants, rates=site_rates(state.facts), measured=figures
-    )
+def _stored(model: nn.Module, state: Compilation, found: Found) -> Tuning:
+    groups = {"measured": {name: torch.tensor(own, device="cpu") for name, own in found.measured.items()}}
+    if found.design is None:
+        return Tuning.of(None, model, (), **groups)
+    own, names = fitted(found.design), named(state.facts, found.design)
+    groups["constants"] = {key: own.constants[n][role] for key, (n, role) in names.items()}
+    return Tuning.of(own.recipe, model, state.captured.constants, rates=site_rates(state.facts), **groups)
 
 
 def _calls(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
     if not args and not kwargs:
         raise OptionError("tune needs inputs: pass the model's arguments, or a loader.")
-    given = [(args, kwargs)]
+    given: Iterable[Any] = [(args, kwargs)]
     if len(args) == 1 and not kwargs and not isinstance(args[0], Tensor | Moments):
-        given = ((x.args, x.keywords) for x in batches(Interface(net), args[0], "", progress=False))  # type: ignore[assignment]
+        given = ((x.args, x.keywords) for x in batches(Interface(net), args[0], "", progress=False))
     for number, call in enumerate(as_call(*arguments) for arguments in given):
         for place, x in enumerate(call.tensors):
             if x.layout == torch.strided and bool(x.isnan().any()):

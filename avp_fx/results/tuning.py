@@ -40,8 +40,11 @@ class Tuning(Stored, nn.Module):
         self.tensors = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
 
     @classmethod
-    def of(cls, recipe: Recipe | None, model: nn.Module, **groups: Mapping[str, Tensor]) -> "Tuning":
+    def of(
+        cls, recipe: Recipe | None, model: nn.Module, others: Iterable[Tensor], **groups: Mapping[str, Tensor]
+    ) -> "Tuning":
         tensors = {"format": torch.tensor(FORMAT), "weights": fingerprint(model)}
+        tensors["other_weights"] = checksums(others)
         tensors |= {} if recipe is None else {"recipe": torch.tensor([*map(int, recipe)])}
         return cls(tensors | {f"{group}.{k}": x for group, own in groups.items() for k, x in own.items()})
 
@@ -86,6 +89,10 @@ class Tuning(Stored, nn.Module):
             lines.append(f"  {name}: {x.cost:.1f} passes, {figures}")
         return lines
 
+    def has_tensors(self, others: Iterable[Tensor]) -> bool:
+        """Whether the weights outside the `state_dict`, such as a closure's, are those of the fit."""
+        return torch.equal(self.tensors["other_weights"], checksums(others))
+
     def belongs_to(self, model: nn.Module) -> bool:
         return torch.equal(self.tensors["weights"], fingerprint(model))
 
@@ -111,7 +118,7 @@ def restored_tuning(state: Mapping[str, Tensor], prefix: str) -> Tuning | None:
     """The one that a `state_dict` holds, if it holds one."""
     if not (tensors := _within(state, prefix + PREFIX)):
         return None
-    if not {"format", "weights"} <= tensors.keys() or int(tensors["format"]) > FORMAT:
+    if not {"format", "weights", "other_weights"} <= tensors.keys() or int(tensors["format"]) > FORMAT:
         raise AvpError(
             f'The "{PREFIX}" entries are incomplete, or newer than format {FORMAT}. Upgrade avp_fx, or leave '
             "those keys out and call net.tune again."
@@ -120,9 +127,15 @@ def restored_tuning(state: Mapping[str, Tensor], prefix: str) -> Tuning | None:
 
 
 def fingerprint(model: nn.Module) -> Tensor:
-    """A checksum of each stored tensor's bits as float32, weighted by their places. It is the same anywhere."""
+    """A checksum of each stored tensor's bits as float32, which is the same on any device."""
     tensors = (x for x in model.state_dict().values() if isinstance(x, Tensor) and not x.is_meta)
     return torch.tensor([*map(_checksum, map(_words, tensors))], dtype=torch.int64, device="cpu")
+
+
+def checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """Of those that could be weights, in no order."""
+    found = {_checksum(_words(x)) for x in tensors if x.is_floating_point() and x.numel() > 1}
+    return torch.tensor(sorted(found), dtype=torch.int64, device="cpu")
 
 
 def _words(tensor: Tensor) -> Iterable[Tensor]:

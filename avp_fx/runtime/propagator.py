@@ -91,7 +91,8 @@ class Propagator:
             state.decision, state.bfloat16 = decision, is_untuned
             self._adopt(run_passes(state, start="rewrite"))
             if is_untuned:
-                return self._settle(tensors, None)
+                self._settle(tensors, None)
+                return
         self._idle_trials += decision is None
         if decision is not None or self._idle_trials == _MOST_IDLE_TRIALS:
             self._unverified = None

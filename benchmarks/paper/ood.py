@@ -3,15 +3,21 @@
 import torch
 from sklearn.metrics import roc_auc_score
 
+import avp_fx
 from benchmarks.paper import datasets, models
 from benchmarks.reporting import command_line, report
+
+
+def tuned(model, x):
+    return {"avp_fx, tuned": avp_fx.transform(model).tune(x)}
 
 
 def letters(folder, quick):
     x, y, known, _, unknown = datasets.digits(folder)
     count = 50 if quick else 1000
     images, is_letter = torch.cat([known[:count], unknown[:count]]), torch.arange(2 * count) >= count
-    for name, net in models.methods(models.digit_classifier("all", x, y, quick), 30, 1000).items():
+    model = models.digit_classifier("all", x, y, quick)
+    for name, net in (models.methods(model, 30, 1000) | tuned(model, x[:256])).items():
         _, entropy, information = models.summaries(net, images, 50)
         yield {
             "method": name,
@@ -22,10 +28,11 @@ def letters(folder, quick):
 
 def withheld_classes(folder, quick):
     withheld = datasets.PEDESTRIAN, datasets.BICYCLIST
-    model = models.segnet("central", *datasets.camvid(folder, "train"), quick, withheld)
+    seen, labels = datasets.camvid(folder, "train")
+    model = models.segnet("central", seen, labels, quick, withheld)
     x, y = (part[:: 60 if quick else 3] for part in datasets.camvid(folder, "test"))
     is_new = torch.isin(y, torch.tensor(withheld))[y != datasets.VOID]
-    for name, net in models.methods(model, 50).items():
+    for name, net in (models.methods(model, 50) | tuned(model, seen[:: 60 if quick else 6])).items():
         entropy, information = (part[y != datasets.VOID] for part in models.summaries(net, x, 2)[1:])
         yield {
             "method": name,

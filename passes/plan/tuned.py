@@ -1,6 +1,7 @@
 """Builds the design of a tuned plan, and finds its nodes again in another capture of the same model."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -70,14 +71,19 @@ def site_rates(facts: Dependence) -> dict[str, Tensor]:
     return {name: torch.tensor(own, dtype=torch.float32, device="cpu") for name, own in rates.items()}
 
 
-def tuned(facts: Dependence, untuned: Decision, tuning: Tuning) -> Decision:
-    """The plan that `tuning` holds; or the untuned one, if it was fitted to another graph."""
+def tuned(facts: Dependence, untuned: Decision, tuning: Tuning, others: Iterable[Tensor]) -> Decision:
+    """The plan that `tuning` holds; or the untuned one, if it was fitted to another graph.
+
+    `others` are the capture's weights that are no parameter or buffer.
+    """
     if (recipe := tuning.recipe) is None:
         return untuned
     design, rates = design_for(untuned.design.graph, untuned.design.options, recipe), site_rates(facts)
     why = ""
     if {k: x.tolist() for k, x in rates.items()} != {k: x.tolist() for k, x in tuning.rates.items()}:
         why = "other noise sites or rates"
+    elif not tuning.has_tensors(others):
+        why = "other tensors outside the state_dict"
     elif design is None or not _filled(facts, design, tuning):
         why = "other layers or outputs"
     if why or design is None:

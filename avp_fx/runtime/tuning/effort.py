@@ -16,7 +16,7 @@ _MOST_ROWS, _MOST_KEPT_ROWS, _MOST_STEPS, _MOST_EPOCHS, _MOST_COPIES = 4096, 256
 _MOST_JUDGING_SAMPLES, _USUAL_SAMPLES, _LEAST_SAMPLES = 512, 32, 16
 # The errors of many entries average out, so a large output is judged on fewer samples.
 _JUDGED_VALUES = 2**21
-# A step has enough work to outweigh its operators' starts, and enough positions to outweigh reading the weights.
+# A step needs this much work to outweigh its operators' starts, and so many positions for each weight read.
 _LEAST_STEP_WORK, _LEAST_POSITIONS = 3e8, 64
 # The closed form keeps a few tensors for every node, and a lesson a few for each output.
 _MOST_SOLVED_ENTRIES, _MOST_LESSON_ENTRIES = 2**25, 2**26
@@ -54,8 +54,8 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     if total < LEAST_ROWS:
         unit = "rows" if examples.are_rows_apart else "batches, as this model mixes the rows of each"
         raise OptionError(
-            f"tune needs at least {LEAST_ROWS} {unit}, and found {total}: it keeps some back to judge the fit. "
-            "Pass more inputs. A few dozen are usual."
+            f"tune needs at least {LEAST_ROWS} {unit}, and found {total}: it keeps some back to judge the "
+            "fit. Pass more inputs. A few dozen are usual."
         )
     # The planner's rows are all that is independent, which may be each token.
     scale, work = state.facts.row_count / examples.captured_rows, _row_work(state, examples.captured_rows)
@@ -107,7 +107,7 @@ def _grouped(examples: Examples, calls: Sequence[Example], size: int, most: int)
     taken = taken if len(taken) > 1 else list(calls)
     if len(taken) < 2:
         raise OptionError(
-            "tune cannot take these inputs a few rows at a time, as the model depends on its batch size. Pass "
-            f"a loader with at least {2 * LEAST_ROWS} batches."
+            "tune cannot take these inputs a few rows at a time, as the model depends on its batch size. "
+            f"Pass a loader with at least {2 * LEAST_ROWS} batches."
         )
     return taken[:: math.ceil(len(taken) * size / most)]

@@ -62,7 +62,7 @@ class Examples:
         return resized if self.takes(resized, is_longer=True) else changed
 
     def _resized(self, example: Example) -> Example:
-        """Each length that may vary is halved, kept, or doubled by the next row. Repeating a text would not do."""
+        """Each length that may vary is halved, kept, or doubled by another row. A repeat is not like text."""
         choice, found = int(torch.randint(4, (), device="cpu")), []
         for x, traced, rows in zip(example, self._state.captured.inputs, self.axes, strict=True):
             for axis, size in enumerate(sizes_of(traced)):
@@ -90,7 +90,7 @@ def _distorted(x: Tensor, peers: Tensor, rows: int | None, strength: float) -> T
 
 
 def _distorted_values(x: Tensor, peers: Tensor, rows: int | None, strength: float) -> Tensor:
-    """Flips, shifts, another contrast and noise. The first two keep an image's texture and lose its layout."""
+    """Flips, shifts, another contrast and noise. An image keeps its texture, and loses its layout."""
     moved, chances = x, torch.rand(x.ndim + 2, 3, device="cpu").tolist()
     for axis, (flip, roll, share) in zip(range(x.ndim), chances, strict=False):
         # A table's columns may have units of their own.

@@ -50,7 +50,7 @@ class Error(NamedTuple):
     """Its standard error."""
 
     def worth(self, doubts: float = 0) -> float:
-        """With so many standard errors held against it. The samples cannot show a worth beyond their doubt."""
+        """With so many standard errors held against it. Samples cannot show an error below their doubt."""
         error = max(self.value + doubts * self.doubt, self.doubt / 2, 1e-6)
         return math.nan if math.isnan(self.value) else 1 / error
 

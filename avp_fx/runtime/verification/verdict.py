@@ -128,8 +128,8 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
     first = state.decision.design
     tried = {first: worst(ours)}
     if first.uses(Fitted):
-        note = f"The untuned plan replaces the tuned one, which disagreed with {trial.count:,} samples: {tried[first]}."
-        return state.untuned._replace(notes=(note,))
+        why = f"which disagreed with {trial.count:,} samples: {tried[first]}"
+        return state.untuned._replace(notes=(f"The untuned plan replaces the tuned one, {why}.",))
     for design in stronger(first, trial.rows):
         tried[design] = worst(_untraced(state, trial, design))
         if tried[design].share(good, doubt=-1) < 0.6:
