@@ -64,6 +64,18 @@ def cholesky(gram: Tensor) -> Tensor:
     return torch.stack(columns)
 
 
+def top_eigenvector(matrix: Tensor) -> Tensor:
+    """By repeated squaring. Where the top eigenvalues are close, any mix of their vectors serves."""
+    size = matrix.shape[-1]
+    for _ in range(4 if size > 1 else 0):
+        matrix = matrix / (matrix.abs().amax((-2, -1), keepdim=True) + TINY)
+        # A product does not pay for a small matrix, and the other form fuses.
+        matrix = matrix @ matrix if size > 4 else (matrix[..., None] * matrix[..., None, :, :]).sum(-2)
+    start = torch.arange(1, size + 1, dtype=matrix.dtype, device=matrix.device).sqrt().mul(7).sin()
+    vector = (matrix * start).sum(-1)
+    return vector / (vector.abs().amax(-1, keepdim=True) + TINY)
+
+
 def gram(sensitivity: Tensor) -> Tensor:
     """J Jᵀ (cases, *rows, K, K) from J (K, cases, *rows, variables)."""
     jacobian = sensitivity.movedim(0, -2)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from avp_fx.core.numerics import TINY, root, with_columns
+from avp_fx.core.numerics import TINY, root, top_eigenvector, with_columns
 from avp_fx.core.rows import Rows
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import NoiseGraph
@@ -143,7 +143,7 @@ def _gauss_rule(run: Run) -> _GaussRule:
     """It is exact to t's fourth moment, and each mask's conditional mean is its regression on t and t²."""
     variables = {n: run.sources[SourceKey(n, True)].variables for n in run.design.conditioned}
     gains = {n: run.linear[n].gain for n in variables}
-    top = _top_eigenvector(run.joint.covariance).movedim(-1, 0)[..., None]
+    top = top_eigenvector(run.joint.covariance).movedim(-1, 0)[..., None]
     pulls = {n: (top * run.sensitivities[n]).sum(0) for n in variables}
     scale = 1 / root(_total(pull.square() for pull in pulls.values()))
     unit = {n: pull * scale for n, pull in pulls.items()}
@@ -177,14 +177,3 @@ def _skew(gain: Tensor | None, variables: Rows) -> Tensor | float:
 def _total(terms: Iterable[Tensor]) -> Tensor:
     """Over the sites and their variables."""
     return reduce(torch.add, (term.sum(-1, keepdim=True) for term in terms))
-
-
-def _top_eigenvector(matrix: Tensor) -> Tensor:
-    """By repeated squaring. Where the top eigenvalues are close, any mix of their vectors serves."""
-    size = matrix.shape[-1]
-    for _ in range(4 if size > 1 else 0):
-        matrix = matrix / (matrix.abs().amax((-2, -1), keepdim=True) + TINY)
-        matrix = (matrix[..., None] * matrix[..., None, :, :]).sum(-2)
-    start = torch.arange(1, size + 1, dtype=matrix.dtype, device=matrix.device).sqrt().mul(7).sin()
-    vector = (matrix * start).sum(-1)
-    return vector / (vector.abs().amax(-1, keepdim=True) + TINY)

@@ -164,16 +164,16 @@ class Dependence:
             if any(index.axis in step.shared for index in trail.indices):
                 return None
             for place, (operand, reads) in enumerate(zip(self.operands[number], step.reads, strict=True)):
-                pulled = _pulled(trail, reads, self.shapes[number], self.shapes[operand], (number, place))
-                if pulled is None or trails.get(operand, pulled) != pulled:
+                before = pulled(trail, reads, self.shapes[number], self.shapes[operand], (number, place))
+                if before is None or trails.get(operand, before) != before:
                     return None
                 if operand not in trails:
-                    trails[operand] = pulled
+                    trails[operand] = before
                     heapq.heappush(waiting, -operand)
         return trails
 
 
-def _pulled(trail: Trail, reads: Reads, shape: Shape, source: Shape, edge: tuple[int, int]) -> Trail | None:
+def pulled(trail: Trail, reads: Reads, shape: Shape, source: Shape, edge: tuple[int, int]) -> Trail | None:
     indices: list[Index] = []
     renumbered = trail.renumbered
     for index in trail.indices:
