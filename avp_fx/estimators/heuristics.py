@@ -60,6 +60,11 @@ MOST_TAIL_COLUMNS = 256
 MOST_CASES = 64
 # With more outputs, no single direction of the noise dominates.
 MOST_OUTPUTS_FOR_QUADRATURE = 4
+# On fine-tuned taggers and readers a third direction gains less than it costs, and with two a sketch of this
+# rank beats a plain one of `FEATURE_RANK`, by about this error.
+DEFLATED_DIRECTIONS, DEFLATED_RANK, UNDEFLATED_ERROR = 2, 24, 0.005
+# Each class is a sweep of the last layer. With more, a few directions hold little of the variance.
+MOST_TOKEN_CLASSES = 64
 # A graph whose rows are this small can be exact, which is worth a capture for each length.
 TINY_ROW = 64
 

@@ -8,7 +8,7 @@ carries their covariance on as exact columns.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from avp_fx.core.correlation import Estimate, from_gram
 from avp_fx.core.numerics import cholesky, diagonal_of, gram, plus
 from avp_fx.core.precision import coarse, fine
+from avp_fx.core.rows import Rows
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
@@ -74,7 +75,7 @@ class Sweeps(Estimator):
         return ("diagonal", "the sweeps account for its correlations") if is_left else None
 
     def finish(self, run: Run) -> None:
-        run.cotangents = dict(_cotangents(run))
+        run.cotangents = dict(pulled_back(run, unit_seeds(run, {n: run.rows(n) for n in run.design.targets})))
         total = None
         for key, source in reversed(run.sources.items()):
             if (cotangent := run.cotangents.get(key.node)) is not None and key.is_site:
@@ -136,17 +137,23 @@ def _path(graph: NoiseGraph, output: int) -> list[int]:
     return path[-best:]
 
 
-def _cotangents(run: Run) -> Iterator[tuple[int, Tensor]]:
-    """For each node above the targets, last first."""
-    targets = run.design.targets
-    sizes, like = [math.prod(run.rows(n).block) for n in targets], run.linear[targets[0]].mean
+def unit_seeds(run: Run, rows: Mapping[int, Rows]) -> dict[int, Tensor]:
+    """Cotangents of these nodes: one for each entry that they have in a row."""
+    sizes, like = [math.prod(own.block) for own in rows.values()], run.linear[next(iter(rows))].mean
     seeds = torch.eye(sum(sizes), dtype=like.dtype, device=like.device).split(sizes, 1)
-    tiled = {n: run.rows(n).tile(seed[:, None]) for n, seed in zip(targets, seeds, strict=True)}
-    waiting = {n: seed.expand(sum(sizes), *run.linear[n].mean.shape) for n, seed in tiled.items()}
+    tiled = {n: rows[n].tile(seed[:, None]) for n, seed in zip(rows, seeds, strict=True)}
+    return {n: seed.expand(sum(sizes), *run.linear[n].mean.shape) for n, seed in tiled.items()}
+
+
+def pulled_back(
+    run: Run, seeds: Mapping[int, Tensor], within: Container[int] | None = None
+) -> Iterator[tuple[int, Tensor]]:
+    """The cotangents of each node above the seeded ones, last first."""
+    waiting = dict(seeds)
     for n in reversed(run.linear):
-        if (cotangent := waiting.pop(n, None)) is None:
+        if (cotangent := waiting.pop(n, None)) is None or (within is not None and n not in within):
             continue
         yield n, cotangent
         operands = run.design.graph.nodes[n].operands
-        for x, part in zip(operands, run.pulled(n, coarse(cotangent), (sum(sizes),)), strict=True):
+        for x, part in zip(operands, run.pulled(n, coarse(cotangent), cotangent.shape[:1]), strict=True):
             waiting[x] = fine(waiting[x] + part if x in waiting else part)

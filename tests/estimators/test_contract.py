@@ -24,6 +24,12 @@ def head():
     return nn.Sequential(*layers), (3, 12, 12)
 
 
+def tagger():
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, 0.1, batch_first=True)
+    embedding = nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 16), nn.Dropout(0.2)
+    return nn.Sequential(*embedding, encoder, nn.Linear(16, 3)), (10, 4)
+
+
 # Each with the shape of a row, and the error that any design may leave on it.
 MODELS = {
     "linear": (lambda: (nn.Sequential(nn.Dropout(0.3), nn.Linear(40, 40), nn.Linear(40, 3)), (40,)), 0.15),
@@ -31,6 +37,7 @@ MODELS = {
     "few masks": (lambda: (nn.Sequential(nn.Dropout(0.1), *mlp(5, 64, 2)), (5,)), 0.1),
     "maps": (maps, 0.2),
     "head": (head, 0.15),
+    "tagger": (tagger, 0.15),
 }
 
 
