@@ -1,5 +1,6 @@
 """The ways to carry or read a covariance. Each is an `Estimator` in a file of its own."""
 
+from avp_fx.estimators.deflation import Deflation
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns
 from avp_fx.estimators.interface import Estimator
@@ -18,6 +19,7 @@ ESTIMATORS: list[type[Estimator]] = [
     LastLayer,
     ExactColumns,
     Subspace,
+    Deflation,
     Sketch,
     Diagonal,
 ]

@@ -121,6 +121,18 @@ class Head:
         return self.resampling == "none"
 
 
+@dataclass(frozen=True)
+class TokenTail:
+    """The nodes, from the last attention's queries on, whose noise reaches the outputs of one token only."""
+
+    places: Mapping[int, int]
+    """For each of them: the token's place among the parts of its `Rows`."""
+    attention: int
+    """The softmax over the keys."""
+    classes: int
+    """How many entries a token has, over all outputs."""
+
+
 @dataclass(frozen=True, eq=False)
 class NoiseGraph:
     """Nodes are numbered in the order in which they run."""
@@ -133,6 +145,7 @@ class NoiseGraph:
     """The part of that which no noise reaches."""
     heads: Mapping[int, Head] = field(default_factory=dict)
     """By output."""
+    token_tail: TokenTail | None = None
 
     @cached_property
     def users(self) -> list[list[int]]:

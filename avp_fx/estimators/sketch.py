@@ -23,6 +23,7 @@ from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.probes import probes
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.belief import Belief, Part
+from avp_fx.estimators.deflation import Deflation
 from avp_fx.estimators.graph import Pooling
 from avp_fx.estimators.interface import Design, Estimator, SourceKey
 from avp_fx.estimators.run import Run
@@ -52,6 +53,7 @@ class Sketch(Estimator):
             least = heuristics.MAP_RANK
         elif any(node.second_order and node.reads_correlations for node in graph.nodes):
             least = heuristics.FEATURE_RANK
+        least = heuristics.DEFLATED_RANK if design.uses(Deflation) else least
         for rank in design.ranks(least):
             yield design.plus(cls(rank, least, sources=frozenset(design.untracked) | last))
 

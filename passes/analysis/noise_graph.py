@@ -12,6 +12,7 @@ from avp_fx.passes.analysis.cost import Work, entries, is_product, work
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.analysis.heads import heads
 from avp_fx.passes.analysis.pooling import poolings
+from avp_fx.passes.analysis.tokens import token_tail
 from avp_fx.passes.editing import drop_rate, value
 from avp_fx.rules.noise import DROP
 
@@ -61,7 +62,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
     works = forward.per_row(rows), fixed.per_row(rows)
-    graph = NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes))
+    graph = NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes), token_tail(facts))
     if not _gains_from_fixed_sizes(facts, graph):
         return graph
     sized = [
