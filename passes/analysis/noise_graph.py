@@ -13,6 +13,7 @@ from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.analysis.features import feature_axes
 from avp_fx.passes.analysis.heads import heads, picks_positions
 from avp_fx.passes.analysis.pooling import poolings
+from avp_fx.passes.analysis.tokens import token_tail
 from avp_fx.passes.editing import drop_rate, value
 from avp_fx.rules.noise import DROP
 
@@ -68,7 +69,7 @@ def noise_graph(facts: Dependence, forward: Work, fixed: Work) -> NoiseGraph:
 
     nodes = [described(n, pooling) for n, pooling in enumerate(poolings(facts))]
     works = forward.per_row(rows), fixed.per_row(rows)
-    graph = NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes))
+    graph = NoiseGraph(nodes, tuple(facts.outputs), *works, heads(facts, nodes), token_tail(facts))
     if not _gains_from_fixed_sizes(facts, graph):
         return graph
     sized = [
