@@ -57,6 +57,15 @@ def _index(x: Random, indices: Sequence[Tensor | None]) -> Step:
     return moves(x, Reads(carried), move)
 
 
+@decomposition(aten.gather.default)
+def _gather_from_all(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
+    """An index may be smaller than `x`. Comparing their sizes shows that its rows are those of `x`."""
+    if index.ndim != x.ndim or not x.ndim:
+        return NotImplemented
+    cut = _cut_to(x, index, but=dim % x.ndim)
+    return NotImplemented if cut is x else cut.gather(dim, index)
+
+
 @rule(aten.gather.default)
 def _gather(x: Random, dim: int, index: Tensor, sparse_grad: bool = False) -> Step:
     require_fixed(index=index)
@@ -72,10 +81,10 @@ def _scatters(base: Any, dim: int, source: Any, scatter: Any, adds: bool) -> Ste
     return replace(merges([base, source], reads, lambda a, b: scatter(a, axis, b)), adds_operands=adds)
 
 
-def _cut_to(source: Tensor, index: Tensor) -> Tensor:
-    """A scatter reads only as much of its source as its index covers."""
+def _cut_to(source: Tensor, index: Tensor, but: int | None = None) -> Tensor:
+    """A scatter or a gather reads only as much of its source as its index covers."""
     for dim, size in enumerate(index.shape):
-        source = source if source.shape[dim] == size else source.narrow(dim, 0, size)
+        source = source if dim == but or source.shape[dim] == size else source.narrow(dim, 0, size)
     return source
 
 
