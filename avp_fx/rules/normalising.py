@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
-from avp_fx.core.numerics import TINY, root
+from avp_fx.core.numerics import TINY
 from avp_fx.estimators.linearization import Linearization
 from avp_fx.rules.affine import reduced_axes, weighted_along
 from avp_fx.rules.grouped import Groups
@@ -18,9 +18,14 @@ from avp_fx.rules.standardising import normalise
 from avp_fx.rules.step import Random, Step, aligned, with_defaults
 
 _GAP_POINTS = 10
-# Deviations of logits, beyond which a temperature softens the average that they are measured from; and
-# beyond which the grid would step over the sigmoid.
-_WIDEST_FOR_WEIGHTS, _WIDEST_FOR_THE_GRID = 2.0, 4.0
+# Variances: of a class's gap to the likely ones, beyond which it counts for more in the average that logits
+# are measured from; and of a logit, beyond which the grid would step over the sigmoid.
+_WIDEST_FOR_WEIGHTS, _WIDEST_FOR_THE_GRID = 8.0, 16.0
+# With this many classes, the unlikely ones outweigh the rest unless they are told apart, at one more pass
+# over the columns. Attention seldom has so many, and its time counts.
+_MANY_CLASSES = 1000
+# The weight of an impossible class in a sketch's pool, which its variance can still be divided by.
+_LEAST_WEIGHT = 1e-8
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -110,24 +115,48 @@ def _centring(weights: Tensor, total: Map) -> tuple[Map, Map]:
     return lambda d: d - total(weights * d), spread
 
 
-def _temperature(log_p: Tensor, var: Tensor, total: Map, widest: float) -> Tensor:
-    """What brings the deviations of the logits that may win down to `widest`, or 1."""
-    rivals = var.detach() * (log_p > -20 - 6 * root(var))
-    return root(total(rivals.square()) / (total(rivals) + TINY)).clamp_min(widest) / widest
+def _apart(x: Random, p: Tensor, total: Map, weighted: bool) -> Tensor:
+    """The variance of each logit about their average under `p`.
+
+    A sketch pools its evidence over the classes. The likely ones move together more than the rest do, so
+    with `weighted` each counts in that pool by its probability.
+    """
+    push, spread = _centring(p, total)
+    if not (weighted and x.related):
+        return x.mapped_var(push, spread)
+    weights = p.clamp_min(_LEAST_WEIGHT)
+    scale = weights.sqrt()
+    return x.mapped_var(lambda d: scale * push(d), lambda v: weights * spread(v)) / weights
 
 
-def _softmax_moments(x: Random, log_softmax: Map, total: Map, strength: float = 1.0) -> _Softmax:
+def _rivalry(x: Random, log_p: Tensor, log_softmax: Map, total: Map, careful: bool) -> tuple[Tensor, Tensor]:
+    """Each class's weight among those that may win, and its variance about their average.
+
+    Noise that all logits share makes no class a rival. Only the `careful` way leaves that out.
+    """
+    gaps = _apart(x, log_p.exp().nan_to_num(0), total, True) if careful else 2 * x.var
+    # Under wide noise, a class that the mean makes unlikely is still a rival.
+    p = log_softmax(log_p * (gaps.detach() / _WIDEST_FOR_WEIGHTS).clamp_min(1).rsqrt()).exp().nan_to_num(0)
+    return p, _apart(x, p, total, careful)
+
+
+def _temperature(p: Tensor, var: Tensor, total: Map) -> Tensor:
+    """What brings the variances of the logits that may win down to what the grid can take, or 1."""
+    shares = (p * var).detach()
+    typical = total(shares * var.detach()) / (total(shares) + TINY)
+    return (typical / _WIDEST_FOR_THE_GRID).clamp_min(1).sqrt()
+
+
+def _softmax_moments(x: Random, log_softmax: Map, total: Map, careful: bool, strength: float = 1) -> _Softmax:
     """`total` gives each entry the sum over its classes."""
     log_p = log_softmax(x.mean)
     # A row that is all masked has a mean of NaN, which the model may yet hide, and no slope.
     if x.first_order:
         return _Softmax(log_p.exp(), log_p.exp().nan_to_num(0), x.var, x.var, 1.0)
-    # Under wide noise, a class that the mean makes unlikely is still a rival.
-    p = log_softmax(log_p / _temperature(log_p, x.var, total, _WIDEST_FOR_WEIGHTS)).exp().nan_to_num(0)
-    apart = x.mapped_var(*_centring(p, total))
+    p, apart = _rivalry(x, log_p, log_softmax, total, careful)
     rest = (1 - p).clamp_min(1e-3)
-    # Far beyond that, the softmax is all but an argmax, which no temperature changes.
-    temperature = _temperature(log_p, strength * apart, total, _WIDEST_FOR_THE_GRID)
+    # Under very wide noise the softmax is all but an argmax, which no temperature changes.
+    temperature = _temperature(p, strength * apart, total)
     log_p, scaled = log_softmax(log_p / temperature), strength * apart / temperature.square()
     gap_var = scaled / rest.square()
     lift = (total(p * scaled) - p * scaled) / rest - p.square() * gap_var
@@ -145,7 +174,8 @@ def _softmax_moments(x: Random, log_softmax: Map, total: Map, strength: float = 
 
 def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
     def linearize() -> Linearization:
-        mean, slope, fresh, *_ = _softmax_moments(x, log_softmax, total)
+        many = isinstance(size := x.shape[axis], int) and size >= _MANY_CLASSES
+        mean, slope, fresh, *_ = _softmax_moments(x, log_softmax, total, careful=many)
         push, spread = _centring(slope / (total(slope) + TINY), total)
         return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)
 
@@ -184,11 +214,11 @@ rule(group_softmax)(lambda x, index, axis, groups: _shares(x, axis, *_within_gro
 def _logsumexp_moments(x: Random, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     # The mean gains half the Hessian's trace against the noise, integrated as the noise is turned up.
     classes = partial(torch.log_softmax, dim=axis), _summing(axis)
-    partway = _softmax_moments(x, *classes, strength=0.35)
+    partway = _softmax_moments(x, *classes, careful=True, strength=0.35)
     gains = partway.slope * partway.apart / 2
     plain = (x.mean / partway.temperature).logsumexp(axis, keepdim=True) * partway.temperature
     mean = plain + gains.sum(axis, keepdim=True)
-    return mean, _softmax_moments(x, *classes).mean, 2 * gains.square().sum(axis, keepdim=True)
+    return mean, _softmax_moments(x, *classes, careful=True).mean, 2 * gains.square().sum(axis, keepdim=True)
 
 
 @rule(aten.log_softmax.int, aten._log_softmax.default)

@@ -67,7 +67,22 @@ def _div(a: Tensor, b: Any) -> Tensor:
     return a * (b.reciprocal() if isinstance(b, Tensor) else 1 / b)
 
 
-def _bilinear(a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], **facts: Any) -> Step:
+def _mean_shift(a: Random, b: Random, product: Map, is_matrix: bool) -> Tensor | None:
+    """E δa·δb. Most entries of that are near zero, and a sketch shows only its own noise there.
+
+    On a matrix's diagonal a token meets itself, as its query does its key. Those covariances are too small
+    for a few columns to prove, but they lean one way: noise turns each token's attention to or from itself.
+    """
+    shift = a.expected(product, b, mostly_cancels=True)
+    if shift is None or not is_matrix or (whole := a.expected(product, b)) is None:
+        return shift
+    rows, columns = (torch.arange(size, device=shift.device) for size in shift.shape[-2:])
+    return torch.where(rows[:, None] == columns, whole, shift)
+
+
+def _bilinear(
+    a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], is_matrix: bool = False, **facts: Any
+) -> Step:
     """`product` must take leading axes on either side, and broadcast them."""
     if not isinstance(b, Random):
         return linear([a], reads[:1], lambda t: product(t, b), lambda v: product(v, b * b), **facts)
@@ -75,7 +90,7 @@ def _bilinear(a: Any, b: Any, product: Map, reads: tuple[Reads, Reads], **facts:
         return linear([b], reads[1:], lambda t: product(a, t), lambda v: product(a * a, v), **facts)
 
     def linearize() -> Linearization:
-        mean, shift = product(a.mean, b.mean), a.expected(product, b, mostly_cancels=True)
+        mean, shift = product(a.mean, b.mean), _mean_shift(a, b, product, is_matrix)
         return Linearization(
             mean if shift is None else mean + shift,
             lambda da, db: product(da, b.mean) + product(a.mean, db),
@@ -105,7 +120,7 @@ decomposition(aten.mm.default)(lambda a, b: F.linear(a, b.t()))
 
 @rule(aten.matmul.default, aten.bmm.default)
 def _matmul(a: Any, b: Any) -> Step:
-    return _bilinear(a, b, torch.matmul, (aligned(a, [-1]), aligned(b, [-2])))
+    return _bilinear(a, b, torch.matmul, (aligned(a, [-1]), aligned(b, [-2])), is_matrix=True)
 
 
 @decomposition(aten.addmm.default, aten.baddbmm.default)
@@ -138,7 +153,7 @@ def _linear(x: Any, weight: Any, bias: Tensor | None = None) -> Step:
         return rows.reshape(*rows.shape[:-2], *x.shape[:-1], rows.shape[-1])
 
     reads = aligned(x, [-1]), Reads({-1: -2}, summed=frozenset([-1]))
-    return _with_bias(_bilinear(x, weight, product, reads), bias)
+    return _with_bias(_bilinear(x, weight, product, reads, is_matrix=x.ndim == 2), bias)
 
 
 @decomposition(aten.linear.default)
