@@ -25,6 +25,7 @@ from avp_fx.passes import editing
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
+from avp_fx.passes.capture.likelihoods import LIKELIHOODS
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.observing import Observation, Rehearsal, memory_of
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
@@ -80,13 +81,18 @@ class Captured(NamedTuple):
 
 
 class _Exportable(TorchFunctionMode):
-    """Export follows neither `.data`, through which Bayesian layers often draw noise, nor sparse products."""
+    """Spells out what export does not follow.
+
+    That is `.data`, through which Bayesian layers often draw noise; sparse products; and some losses.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if func in PRODUCTS and len(args) == 2 and [x.layout for x in args].count(torch.strided) == 1:
             return as_sparse_product(*args)
+        if func in LIKELIHOODS and (loss := LIKELIHOODS[func](*args, **(kwargs or {}))) is not NotImplemented:
+            return loss
         return func(*args, **(kwargs or {}))
 
 
