@@ -1,11 +1,12 @@
 """Recognises a few spelled-out idioms, whose parts alone would be propagated less well."""
 
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from avp_fx.core.private import expression
+from avp_fx.core.private import expression, hint
 from avp_fx.passes.editing import (
     arguments,
     aten,
@@ -42,6 +43,25 @@ def one_pick_per_row(node: fx.Node) -> None:
         return x.gather(1, index.expand(x.shape[0], 1, *x.shape[2:])).squeeze(1)
 
     replace(node, emit(node, gathered, x, indices[1]))
+
+
+def flattened_labels(node: fx.Node) -> None:
+    """Takes the sizes that were merged in a gather's index for those of its source, which shows the rows.
+
+    Each input has its own sizes until they are compared. A call in which they differ is captured anew.
+    """
+    if node.target != aten.gather.default:
+        return
+    x, dim, index = value(node.args[:3])
+    inputs = [t for t in value(node.graph.find_nodes(op="placeholder")) if isinstance(t, Tensor)]
+    for axis, sizes in enumerate(zip(x.shape, index.shape, strict=False)):
+        own, theirs = (expression(size).free_symbols for size in sizes)
+        if axis == dim % x.ndim or own == theirs or hint(sizes[0]) != hint(sizes[1]):
+            continue
+        for first, second in permutations(inputs, 2):
+            for a, b in zip(first.shape, second.shape, strict=False):
+                if expression(a) in own - theirs and expression(b) in theirs - own and hint(a) == hint(b):
+                    bool(a == b)
 
 
 def draw_in_place(node: fx.Node) -> None:
