@@ -149,6 +149,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("share repeats", _on_graph(share_repeats, among=is_random)),
     ("prune", _on_graph(prune)),
     ("recognise idioms", _on_nodes(patterns.one_pick_per_row, patterns.draw_in_place, patterns.rms_norms)),
+    ("match labels to rows", _on_nodes(patterns.flattened_labels)),
     ("recognise softmaxes", _on_nodes(*softmaxes.REWRITES, method="moments")),
     ("recognise unit vectors", _on_nodes(quadratic_forms.open_norms, quadratic_forms.unit_vectors)),
     ("decompose", _on_graph(decompose, keep={*layers.MAXIMA, layers.BATCH_NORM})),
