@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from avp_fx.core.layout import Map
+from avp_fx.core.precision import coarse
 from avp_fx.core.private import outside_tracing
 
 _PRIME = 2**31 - 1
+_SLAB = 2**18
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 2048, 2**28
 
 
 def probes(block: Sequence[int], rank: int, salt: int, like: Tensor) -> Tensor:
@@ -20,18 +25,33 @@ def probes(block: Sequence[int], rank: int, salt: int, like: Tensor) -> Tensor:
     average, and exactly for near neighbours, which never share a column. An entry's column and
     sign depend on its indices alone, so a longer sequence extends a shorter one's probes.
     """
+    signs, is_own = _signs_and_places(block, rank, salt, like, lambda signed: signed)
+    return signs * is_own
+
+
+def arranged_probes(block: Sequence[int], rank: int, salt: int, like: Tensor, arrange: Map) -> Tensor:
+    """`coarse(arrange(probes(...)))`, for a map that only moves entries, which are moved just once."""
+    signs, is_own = _signs_and_places(block, rank, salt, like, arrange)
+    return coarse(signs) * is_own
+
+
+def _signs_and_places(
+    block: Sequence[int], rank: int, salt: int, like: Tensor, arrange: Map
+) -> tuple[Tensor, Tensor]:
     sizes = [size for size in block if not (isinstance(size, int) and size == 1)]
-    signed = COLUMNS(sizes, rank, salt, like.device)
-    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)[:, None]
-    return (signed.sign() * (signed.abs() == column)).to(like.dtype)
+    signed = arrange(COLUMNS(sizes, rank, salt, like.device)[None])
+    column = torch.arange(1, rank + 1, dtype=signed.dtype, device=like.device)
+    return signed.sign().to(like.dtype), signed.abs() == column.reshape(rank, *[1] * (signed.ndim - 1))
 
 
-def signed_columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
-    """Each entry's column, counted from 1, with its sign."""
+def signed_columns(
+    sizes: Sequence[int], rank: int, salt: int, device: torch.device, first: int = 0
+) -> Tensor:
+    """Each entry's column, counted from 1, with its sign. The outermost index starts at `first`."""
     strides = [0] * len(sizes) + [max(1, round(math.sqrt(rank))), 1]
     code = colour = _scrambled(torch.full((1,), 7919 * salt + 104729, device=device))
     for size, stride in zip(sizes, strides[2:], strict=True):
-        index = torch.arange(size, device=device)
+        index, first = torch.arange(first, first + size, device=device), 0
         code = _scrambled(code[..., None] + index)
         colour = colour[..., None] + stride * index if stride else code
     return ((colour % rank + 1) * (_scrambled(code) // 1024 % 2 * 2 - 1)).to(torch.int16).reshape(-1)
@@ -42,14 +62,33 @@ def _scrambled(code: Tensor) -> Tensor:
     return (code * code + code // 65536) % _PRIME
 
 
-_remembered = lru_cache(maxsize=1024)(torch.inference_mode(False)(signed_columns))
+@torch.inference_mode(False)
+def _in_slabs(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
+    """The codes take many times the memory of the result."""
+    if math.prod(sizes) <= _SLAB:
+        return signed_columns(sizes, rank, salt, device)
+    count, *inner = sizes
+    step = max(1, _SLAB // math.prod(inner))
+    slabs = range(0, count, step)
+    return torch.cat(
+        [signed_columns([min(step, count - at), *inner], rank, salt, device, at) for at in slabs]
+    )
+
+
+_remembered: dict[tuple[Any, ...], Tensor] = {}
 
 
 @torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
 def _columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
-    """One node to trace, and worked out once for each sequence length."""
-    compute = _remembered if math.prod(sizes) <= 2**18 else signed_columns
-    return compute(tuple(sizes), rank, salt, device).clone()
+    """One node to trace, and worked out once for each sequence length or size of image."""
+    if (signed := _remembered.get(key := (tuple(sizes), rank, salt, device))) is None:
+        signed = _in_slabs(*key)
+        kept = [signed, *_remembered.values()]
+        if len(kept) > _MOST_REMEMBERED or sum(x.nbytes for x in kept) > _MOST_REMEMBERED_BYTES:
+            _remembered.clear()
+        if signed.nbytes <= _MOST_REMEMBERED_BYTES:
+            _remembered[key] = signed
+    return signed.clone()
 
 
 _columns.register_fake(lambda sizes, _, __, on: torch.empty(math.prod(sizes), dtype=torch.int16, device=on))

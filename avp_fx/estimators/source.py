@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from avp_fx.core.layout import stored_like
 from avp_fx.core.numerics import gram, root
 from avp_fx.core.precision import coarse, fine
+from avp_fx.core.probes import arranged_probes
 from avp_fx.core.rows import Rows
 
 
@@ -36,6 +38,11 @@ class Source(NamedTuple):
         """Directions (count, variables) as values of the variables: (count, layers, 1, *shape)."""
         layers, *block = self.block
         return self.variables.tile(directions.unflatten(1, (layers, 1, math.prod(block))))
+
+    def probed(self, rank: int, salt: int, like: Tensor) -> Tensor:
+        """The `response` to `probes`, marked as coarse, in the layout of `like`."""
+        values = arranged_probes(self.block, rank, salt, like, lambda x: stored_like(self.arranged(x), like))
+        return self.response(values)
 
     def response(self, values: Tensor) -> Tensor:
         """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""
