@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.core.layout import Map, batched, stored_like
+from avp_fx.core.layout import Map, batched
 from avp_fx.core.numerics import TINY, root
 from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.probes import probes
@@ -107,9 +107,9 @@ class Sketch(Estimator):
         return belief.with_part(self.name, refitted, diagonal=var)
 
     def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:
-        source = run.sources[key]
-        run.directions[key] = probes(source.block, self.rank, 2 * key.node + key.is_site, belief.mean)
-        columns = source.response(coarse(stored_like(source.arranged(run.directions[key]), belief.mean)))
+        source, salt = run.sources[key], 2 * key.node + key.is_site
+        run.directions[key] = probes(source.block, self.rank, salt, belief.mean)
+        columns = source.probed(self.rank, salt, belief.mean)
         columns = belief.parts[self.name].columns + columns if self.name in belief.parts else columns
         pooling, corrects = run.design.graph.nodes[key.node].pooling, key.node in run.design.demand.corrected
         return super().admit(run, key, belief).with_part(self.name, _Probed(pooling, corrects, fine(columns)))
