@@ -1,23 +1,35 @@
-"""Runs a rewritten graph: compiled or not, and a few rows at a time where the batch is large."""
+"""Runs a rewritten graph: compiled or not, a few rows at a time, and a large row in pieces."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
+from avp_fx.core.free_memory import free_memory
 from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, sizes_of, split_at_entries
+from avp_fx.passes.lower.pieces import in_pieces
 from avp_fx.passes.pipeline import Compilation
 
 Run = Callable[..., Sequence[Tensor]]
 
 # With a symbolic batch, Inductor would move the columns out of channels-last for each convolution.
 _INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm": True}
+# In chunks: glibc maps a larger tensor afresh each time, at a page fault a page.
+_LARGE = 2.5
+# In chunks: the faults of this much memory take as long as it does to rewrite a node for pieces.
+_NODE_COST = 1 / 12
+
+
+class _Way(NamedTuple):
+    run: Run
+    peak: int
 
 
 def chunk_bytes(device: torch.device) -> int:
@@ -41,22 +53,57 @@ class Runner:
     def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
         """Refuses, before anything is allocated, sizes that will not fit."""
         pieces = self._pieces(symbols)
-        peak, run = self._peak(symbols, pieces), self._run(pieces)
-        require_memory(peak, self._device, self._options)
+        whole = self._way(symbols, pieces)
+        lean = self._lean_way(symbols, pieces, whole.peak) or whole
+        require_memory(lean.peak, self._device, self._options)
         # The compiler chooses for itself what to save.
-        saved = 0 if self._compiles else self._whole.saved(symbols)
-        if max(peak, saved) <= 4 * SMALL or self._device.type != "cpu":
-            return run
-
+        saved = max(whole.peak, 0 if self._compiles else self._whole.saved(symbols))
         # Memory may have been taken since. A GPU raises when it is full, but a host kills the process.
+        checks = saved > 4 * SMALL and self._device.type == "cpu"
+        if lean is whole and not checks:
+            return whole.run
+
         def checked(*inputs: Tensor) -> Sequence[Tensor]:
-            require_memory(peak, self._device, self._options)
-            if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+            if checks:
+                require_memory(lean.peak, self._device, self._options)
+            if checks and has_gradient:
                 advice = "Gradients take most of that. If you need none, call it under torch.no_grad()."
                 require_memory(saved, self._device, self._options, advice)
-            return run(*inputs)
+            return (whole if has_gradient else lean).run(*inputs)
 
         return checked
+
+    def _lean_way(self, symbols: dict[sympy.Symbol, int], pieces: int, peak: int) -> _Way | None:
+        """Where a single row is large: with its own tensors in pieces. `peak` is what it takes whole."""
+        chunk, by_rows = chunk_bytes(self._device), pieces > 1
+        if peak <= _LARGE * chunk or (by_rows and pieces < symbols[self._batch]):
+            return None
+        module = self._split(self._module)[1] if by_rows else self._module
+        row, footprint = (self._piece(symbols, pieces), self._each) if by_rows else (symbols, self._whole)
+        large = pieces * footprint.in_tensors_over(_LARGE * chunk, row)
+        # The compiler fuses the same chains, and would take long over each piece.
+        pays = not self._compiles and large > len(module.graph.nodes) * _NODE_COST * chunk
+        free = free_memory(self._device)[0] if large else math.inf
+        if not (pays or peak > free) or (cut := in_pieces(module, row, chunk)) is None:
+            return None
+        run, lean_peak = private.forward_of(cut), Footprint(cut.graph.nodes).at(row)[0]
+        if self._device.type == "cpu":
+            # glibc still holds the pieces' memory when it maps the results.
+            lean_peak += footprint.left(row)
+        if by_rows:
+            run, lean_peak = self._by_rows(pieces, run), self._peak(symbols, pieces, lean_peak)
+        # Where little streams, pieces can take more memory than the whole.
+        return _Way(run, lean_peak) if lean_peak <= max(peak, free / 2) else None
+
+    def _way(self, symbols: dict[sympy.Symbol, int], pieces: int) -> _Way:
+        if self._batch is None or pieces == 1:
+            peak = self._whole.at(symbols)[0]
+        else:
+            peak = self._peak(symbols, pieces, self._each.at(self._piece(symbols, pieces))[0])
+        if self._batch is None or (pieces == 1 and not self._compiles):
+            return _Way(self._executable(self._module), peak)
+        return _Way(self._by_rows(pieces, self._executable(self._split(self._module)[1])), peak)
 
     def _pieces(self, symbols: dict[sympy.Symbol, int]) -> int:
         if self._batch is None:
@@ -67,30 +114,27 @@ class Runner:
         # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
         return max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
 
-    def _peak(self, symbols: dict[sympy.Symbol, int], pieces: int) -> int:
-        if self._batch is None or pieces == 1:
-            return self._whole.at(symbols)[0]
-        piece = {**symbols, self._batch: -(-symbols[self._batch] // pieces)}
+    def _piece(self, symbols: dict[sympy.Symbol, int], pieces: int) -> dict[sympy.Symbol, int]:
+        return {**symbols, self._batch: -(-symbols[self._batch] // pieces)}
+
+    def _peak(self, symbols: dict[sympy.Symbol, int], pieces: int, of_a_piece: int) -> int:
         results = self._each.left(symbols)
         # The last piece runs beside the results of the others, and then all are copied into one.
-        later = max(self._each.at(piece)[0] + results - self._each.left(piece), 2 * results)
+        later = max(of_a_piece + results - self._each.left(self._piece(symbols, pieces)), 2 * results)
         return max(self._once.at(symbols)[0], self._once.left(symbols) + later)
 
-    def _run(self, pieces: int) -> Run:
-        batch = self._batch
-        if batch is None or (pieces == 1 and not self._compiles):
-            return self._executable(self._module)
-        *parts, marks = self._split(self._module)
-        once, each = map(self._executable, parts)
-        axes = [axis_of(batch, example) for example in value(self._module.graph.output_node().args[0])]
+    def _by_rows(self, pieces: int, each: Run) -> Run:
+        first, _, marks = self._split(self._module)
+        once = self._executable(first)
+        axes = [axis_of(self._batch, x) for x in value(self._module.graph.output_node().args[0])]
 
-        def in_pieces(*inputs: Tensor) -> Sequence[Tensor]:
+        def by_rows(*inputs: Tensor) -> Sequence[Tensor]:
             values = zip(once(*inputs), marks, strict=True)
             chunks = [[x] * pieces if axis is None else x.tensor_split(pieces, axis) for x, axis in values]
             results = zip(zip(*map(each, *chunks), strict=True), axes, strict=True)
             return [found[0] if axis is None else torch.cat(found, axis) for found, axis in results]
 
-        return in_pieces if pieces > 1 else lambda *inputs: each(*once(*inputs))
+        return by_rows if pieces > 1 else lambda *inputs: each(*once(*inputs))
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:

@@ -1,6 +1,8 @@
 """The memory that a graph takes, so that a plan that will not fit is refused before anything is allocated."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
@@ -49,6 +51,11 @@ class Footprint:
             alive += new - total(freed)
         return peak, largest
 
+    def in_tensors_over(self, size: float, symbols: Mapping[sympy.Symbol, int]) -> int:
+        """The bytes of all the results that are each larger than `size`."""
+        made = map(_adder(symbols), (made for made, _, _ in self._events))
+        return sum(count for count in made if count > size)
+
     def left(self, symbols: Mapping[sympy.Symbol, int]) -> int:
         """The bytes of the nodes' results."""
         return _adder(symbols)(self._left)
@@ -69,7 +76,7 @@ def _adder(symbols: Mapping[sympy.Symbol, int]) -> Callable[[Iterable[_Size]], i
 def _copies(node: fx.Node) -> int:
     """The memory that an operator takes while it runs, over that of its result."""
     if node.target is COLUMNS:
-        return 16  # four tensors of 64-bit codes, for a result of 16 bits
+        return 4  # the copy that is remembered, and the 64-bit codes of a slab
     # On a CPU, a convolution computes its result in a layout of its own, and then copies it.
     results = allocated(node) if "conv" in str(family(node)) and is_product(node) else []
     return 2 if results and results[0].device.type == "cpu" else 1
@@ -87,12 +94,20 @@ def _bytes(node: fx.Node, tensor: Tensor) -> _Size:
     return fixed * itemsize, sympy.Mul(*(expression(n) for n in tensor.shape if not isinstance(n, int)))
 
 
+def _release_heap() -> bool:
+    """glibc keeps what an earlier call has freed, and the system counts that as taken."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    return trim is not None and bool(trim(0))
+
+
 def require_memory(
     needed: int, device: torch.device, options: Options | None = None, advice: str = ""
 ) -> None:
     if needed <= SMALL:
         return
     free, where = free_memory(device)
+    if needed > free and device.type == "cpu" and _release_heap():
+        free, where = free_memory(device)
     if needed <= free:
         return
     if not advice and options is not None:

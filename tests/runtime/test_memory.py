@@ -93,10 +93,10 @@ def test_a_gpu_counts_what_pytorch_holds_unused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "side"), [(avp_fx.transform, 800), (avp_fx.transform, 30000), (avp_fx.monte_carlo, 3000)]
+    ("make", "side"), [(avp_fx.transform, 1100), (avp_fx.transform, 30000), (avp_fx.monte_carlo, 3000)]
 )
 def test_a_first_call_is_refused_before_the_model_runs(machine, largest, make, side):
-    """At a side of 800 the model itself would fit, and only the plan does not."""
+    """At a side of 1100 the model itself would fit, and only the plan does not."""
     machine(available=700)
     with pytest.raises(avp_fx.PlanTooLargeError, match=r"0\.68 GiB are free on this machine"):
         make(segmenter())(torch.zeros(()).expand(1, 3, side, side))
