@@ -15,7 +15,7 @@ from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
 from avp_fx.passes.analysis.binding import bind_rules
 from avp_fx.passes.analysis.cost import Work, forward_work
 from avp_fx.passes.analysis.dependence import Dependence
-from avp_fx.passes.analysis.memory import Footprint, require_memory
+from avp_fx.passes.analysis.memory import require_memory
 from avp_fx.passes.analysis.noise_graph import noise_graph
 from avp_fx.passes.capture.export import Captured
 from avp_fx.passes.editing import is_random, random_nodes, share_repeats, tidy, value
@@ -129,8 +129,8 @@ def _narrow(state: Compilation) -> None:
 
 def _fold(state: Compilation) -> None:
     # Folding builds constants such as an identity matrix, whose size no batch changes.
-    require_memory(Footprint(state.module.graph.nodes).at({})[0], state.device, state.options)
-    state.module = fold_constants(state.module, state.captured.weights() if state.frozen else ())
+    require = partial(require_memory, device=state.device, options=state.options)
+    state.module = fold_constants(state.module, state.captured.weights() if state.frozen else (), require)
 
 
 _MOVE_DROPOUT: list[tuple[str, Pass]] = [

@@ -1,27 +1,37 @@
 """Evaluates, once, the parts of a graph that no call can change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
+from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.analysis.cost import entries
+from avp_fx.passes.analysis.memory import Footprint
 from avp_fx.passes.editing import copied
 
 # A larger value is cheaper to rebuild than to keep, unless it is no larger than what it came from.
 _MOST_BYTES = 2**23
+# Probes take the rank times the memory of an activation. Those of a large row are rebuilt in pieces.
+_MOST_PROBE_BYTES = 2**26
 
 
-def fold_constants(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule:
-    """`frozen` gives the values of the first inputs; the result no longer takes those."""
+def fold_constants(
+    module: fx.GraphModule, frozen: Sequence[Tensor], require: Callable[[int], None] = lambda _: None
+) -> fx.GraphModule:
+    """`frozen` gives the values of the first inputs; the result no longer takes those.
+
+    `require` is told the bytes that this will take, before they are taken.
+    """
     folded = copied(module)
     graph = folded.graph
     known: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), frozen, strict=False))
     given, constant = set(known), set(known)
     for node in graph.nodes:
-        if node.op in ("call_function", "get_attr") and constant.issuperset(node.all_input_nodes):
+        is_foldable = node.op in ("call_function", "get_attr") and not _are_large_probes(node)
+        if is_foldable and constant.issuperset(node.all_input_nodes):
             constant.add(node)
     # A caller may write to what is returned, so that is never a stored tensor itself.
     stored = given | set(filter(_worth_storing, constant - set(graph.output_node().all_input_nodes)))
@@ -36,6 +46,7 @@ def fold_constants(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.Graph
     interpreter = fx.Interpreter(folded)
     interpreter.env = known
     steps = [node for node in graph.nodes if node in evaluated and node not in given]
+    require(Footprint(steps).at({})[0])
     last_use = {x: node for node in steps for x in node.all_input_nodes if x not in run}
     with torch.no_grad():
         for node in steps:
@@ -60,3 +71,10 @@ def _worth_storing(node: fx.Node) -> bool:
     is_computed = node.op != "get_attr" and node.target != torch.ops.aten.expand.default
     is_small = size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)
     return is_computed and is_small and isinstance(node.meta.get("val"), Tensor)
+
+
+def _are_large_probes(node: fx.Node) -> bool:
+    if node.target is not COLUMNS:
+        return False
+    rank: Any = node.args[1]
+    return 4 * rank * entries(node.meta["val"]) > _MOST_PROBE_BYTES
