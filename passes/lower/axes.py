@@ -23,6 +23,9 @@ _BATCHED = families(
     "upsample_nearest3d"
 )
 _REDUCTIONS = TOTALS | {aten.prod.dim_int, aten.amax.default, aten.amin.default}
+_INTERPOLATIONS = {
+    op.default for op in families("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
+}
 _INDEXED = {aten.gather.default, aten.scatter.src, aten.scatter_add.default}
 SHAPE_ARGUMENT = {aten.expand.default: 1, aten.new_zeros.default: 1, aten.zeros.default: 0}
 """Operators that are told the shape of their result, and in which place."""
@@ -35,9 +38,12 @@ class Read(NamedTuple):
     axis: int
     scale: Fraction = Fraction(1)
     offset: int = 0
+    halo: int = 0
+    """How many neighbours on each side it reads as well."""
 
     def span(self, start: int, stop: int, extent: int) -> tuple[int, int]:
-        first, last = (min(max(int(i * self.scale) + self.offset, 0), extent) for i in (start, stop))
+        ends = math.floor(start * self.scale) - self.halo, math.ceil(stop * self.scale) + self.halo
+        first, last = (min(max(end + self.offset, 0), extent) for end in ends)
         return first, last
 
 
@@ -50,6 +56,11 @@ def reads(node: fx.Node, axis: int, shape: Shape) -> list[Read] | None:
     if kind in _BROADCASTS or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         aligned = ((x, axis - len(own) + len(shape(x))) for x in node.all_input_nodes)
         return [Read(x, a) for x, a in aligned if a >= 0 and shape(x)[a] == own[axis]]
+    if node.target in _INTERPOLATIONS and axis >= 2:
+        # Only a whole factor, without aligned corners, treats every stretch of the axis alike.
+        factor = Fraction(own[axis], shape(args[0])[axis])
+        is_even = factor.denominator == 1 and not args[2] and _argument(node, axis + 1, factor) == factor
+        return [Read(args[0], axis, 1 / factor, halo=1)] if is_even and not node.kwargs else None
     if kind in _BATCHED:
         is_batch = axis == 0 and (kind in (aten.mm, aten.convolution) or len(own) >= 3)
         return [Read(args[0], 0)] if is_batch and args[0] not in args[1:] else None

@@ -118,7 +118,7 @@ def _cut(node: fx.Node, cuts: Mapping[fx.Node, Cut], sizes: Sizes, chunk: int) -
     each = size // shape[axis]
     # Powers of two, so that the pieces of one tensor nest in those of the next.
     step = 1 << max(0, (chunk // _PIECES_IN_A_CHUNK // each).bit_length() - 1)
-    step = min([step, *(cuts[read.operand].step for read in in_step(reads, cuts))])
+    step = min([step, *(int(cuts[read.operand].step / read.scale) for read in in_step(reads, cuts))])
     if is_product(node):  # It reads all its weights for each piece.
         weights = set(node.all_input_nodes) - {read.operand for read in reads}
         step *= max(1, -(-sum(map(sizes.bytes, weights)) // (step * each)))

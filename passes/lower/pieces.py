@@ -115,6 +115,8 @@ class _Unroller:
             return self._add(node, parts[0][1][0], (stop - start) / cut.extent)
         if axes.joined_along(node, cut.axis, self._sizes.shape) is not None:
             piece = self._stretch(node, parts, stop - start)
+        elif cut.reads and cut.reads[0].halo:
+            piece = self._interpolated(node, parts[0][1], start, stop)
         else:
             axis = {read.operand: read.axis for read in cut.reads}
             sliced = {x: self._joined(x, axis[x], slices) for x, slices in parts}
@@ -137,6 +139,17 @@ class _Unroller:
         elif target in axes.SHAPE_ARGUMENT:
             args[axes.SHAPE_ARGUMENT[target]] = shape
         return self._sized(self._call(target, *args, **kwargs), node, axis, length)  # type: ignore[arg-type]
+
+    def _interpolated(self, node: fx.Node, slices: list[fx.Node], start: int, stop: int) -> fx.Node:
+        """With the halo, which is then cut off."""
+        (read,), sizes = self._cuts[node].reads, list(self._sizes.shape(node))
+        span = read.span(start, stop, self._sizes.shape(read.operand)[read.axis])
+        first, last = (int(end / read.scale) for end in span)
+        sizes[read.axis] = last - first
+        settings = fx.node.map_arg(node.args[2:], self._whole)
+        wide = self._call(node.target, self._joined(read.operand, read.axis, slices), sizes[2:], *settings)
+        self._sized(wide, node, read.axis, last - first)
+        return self._narrowed(wide, node, read.axis, start - first, stop - first)
 
     def _stretch(self, node: fx.Node, parts: Sequence[tuple[fx.Node, list[fx.Node]]], length: int) -> fx.Node:
         axis, slices = self._cuts[node].axis, [x for _, found in parts for x in found]

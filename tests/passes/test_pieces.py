@@ -14,7 +14,18 @@ from avp_fx.passes.lower.pieces import in_pieces
 from avp_fx.runtime import runner
 from benchmarks.measuring import peak_bytes
 
+
+def resized(x, **how):
+    image = x.reshape(1, 21, 10, 3).permute(0, 3, 1, 2).exp().sin()
+    return F.interpolate(image, mode="bilinear", **how).cos()
+
+
 CHAINS = {
+    "three times the size": lambda x, w: resized(x, scale_factor=3.0),
+    "twice the height": lambda x, w: resized(x, size=(42, 13)),
+    "an uneven size": lambda x, w: resized(x, size=(50, 20)),
+    "nearly twice the size": lambda x, w: resized(x, scale_factor=2.04),
+    "aligned corners": lambda x, w: resized(x, scale_factor=2.0, align_corners=True),
     "sum": lambda x, w: (x * x[:1]).square().sum(0),
     "mean": lambda x, w: (x.exp() - x.exp().mean((0, 2), keepdim=True)).tanh(),
     "inner sum": lambda x, w: (x.exp().sum(1) * 2).select(2, -1).t().contiguous(),
