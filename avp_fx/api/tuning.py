@@ -62,8 +62,8 @@ def _calls(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         for place, x in enumerate(call.tensors):
             if x.layout == torch.strided and bool(x.isnan().any()):
                 raise OptionError(
-                    f"Tensor {place} of batch {number} holds NaN, which would spoil the fit. Leave those rows "
-                    "out, or fill them in."
+                    f"Tensor {place} of batch {number} holds NaN, which would spoil the fit. Leave those "
+                    "rows out, or fill them in."
                 )
         # A loader may write its next batch over this one.
         if all(x.shape[:1] != (0,) for x in call.tensors[:1]):

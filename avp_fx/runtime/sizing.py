@@ -21,6 +21,7 @@ from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import PASSES, Compilation
+from avp_fx.results.tuning import Tuning
 from avp_fx.runtime.plain_run import on_a_clone
 from avp_fx.runtime.runner import Runner
 
@@ -33,7 +34,11 @@ _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def affordable(
-    model: nn.Module, call: Call, options: Options | None, capture: Callable[[Modes, Call], Captured]
+    model: nn.Module,
+    call: Call,
+    options: Options | None,
+    tuning: Tuning | None,
+    capture: Callable[[Modes, Call], Captured],
 ) -> Call:
     """The call to run the model's trials on: `call`, or a few of its rows. Raises if `call` will not fit."""
     if not _may_be_large(model, call):
@@ -52,7 +57,7 @@ def affordable(
     axes = None
     if options is not None:
         try:
-            axes = _planned(capture(Modes(training, forced=True), blank), blank, options)
+            axes = _planned(capture(Modes(training, forced=True), blank), blank, options, tuning)
         except PlanTooLargeError:
             raise
         except Exception:
@@ -76,9 +81,9 @@ def _may_be_large(model: nn.Module, call: Call) -> bool:
     return 16 * widest * sum(x.numel() for x in call.tensors) > SMALL
 
 
-def _planned(captured: Captured, call: Call, options: Options) -> list[int | None] | None:
+def _planned(captured: Captured, call: Call, options: Options, tuning: Tuning | None) -> list[int | None] | None:
     """Raises if the plan will not fit. Returns the row axis of each input, if the rows can be taken apart."""
-    state = Compilation(captured, captured.module, options, frozen=False)
+    state = Compilation(captured, captured.module, options, frozen=False, tuning=tuning)
     for name, run in PASSES:
         if name != "fold":  # which computes real constants
             run(state)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avp_fx.core.options import Options
 from avp_fx.estimators import ESTIMATORS
+from avp_fx.estimators.deflation import Deflation
 from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.fitted import Fitted, Recipe
 from avp_fx.estimators.graph import NoiseGraph
@@ -27,10 +28,10 @@ def design_for(graph: NoiseGraph, options: Options, recipe: Recipe) -> Design | 
     """With no constants yet. None if the recipe does not apply."""
     design = Design(graph, replace(options, rank=recipe.rank or None))
     wanted: dict[type[Estimator], bool] = {Sweeps: recipe.sweeps, Quadrature: recipe.quadrature}
-    wanted |= {LastLayer: True, Sketch: bool(recipe.rank)}
+    wanted |= {LastLayer: True, Deflation: bool(recipe.rank), Sketch: bool(recipe.rank)}
     for kind in filter(wanted.get, ESTIMATORS):
         offers = [] if kind.obstacle(design) else list(kind.offers(design))
-        if not offers and kind is not LastLayer:
+        if not offers and kind not in (LastLayer, Deflation):
             return None
         design = offers[-1] if offers else design
     design = next(Diagonal.offers(next(Fitted.offers(design, recipe))))
