@@ -47,7 +47,8 @@ def axis_of(batch: sympy.Symbol, example: Any) -> int | None:
 def _batch_symbol(prefix: Prefix, facts: Dependence) -> sympy.Symbol | None:
     """The size of a row index that nothing else in the random part of the graph depends on."""
     first = facts.layouts[facts.outputs[0]]
-    batch = first.parts[0][0] if 0 in first.positions else None
+    sizes = [size for parts in first.parts for size in parts]
+    batch = sizes[min(first.positions)] if first.positions else None
     if batch is None or not batch.is_symbol:
         return None
     if any(sum(size.has(batch) for parts in layout.parts for size in parts) != 1 for layout in facts.layouts):

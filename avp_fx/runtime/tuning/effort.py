@@ -52,7 +52,7 @@ def most_rows(state: Compilation, rows_captured: int) -> int:
 def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example]) -> Effort:
     total, graph = sum(map(examples.rows, calls)), state.untuned.design.graph
     if total < LEAST_ROWS:
-        unit = "rows" if examples.are_rows_apart else "batches, as this model mixes the rows of each"
+        unit = "rows" if examples.are_rows_apart else "batches, as the rows of each cannot be taken apart"
         raise OptionError(
             f"tune needs at least {LEAST_ROWS} {unit}, and found {total}: it keeps some back to judge the "
             "fit. Pass more inputs. A few dozen are usual."
