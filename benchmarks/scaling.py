@@ -12,6 +12,7 @@ SIZES = {
     "batch, MLP": lambda n: (networks.mlp(10, 256, 4, 1, 0.1), (512 * n, 10)),
     "batch, CNN": lambda n: (networks.cnn(28), (32 * n, 1, 28, 28)),
     "pixels, U-Net": lambda n: (networks.UNet(5), (1, 3, 96, 128 * n)),
+    "pixels, U-Net on a large image": lambda n: (networks.UNet(5), (1, 3, 512, 104 * n)),
     "depth, MLP": lambda n: (networks.mlp(10, 256, 1 + 4 * n, 1, 0.1), (512, 10)),
 }
 

@@ -8,7 +8,7 @@ The result writes to its own tensors, so it has no gradient.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -61,7 +61,7 @@ class _Unroller:
             elif _is_size(node):
                 self._wholes[node] = self._sizes.number(node.meta["val"])
             else:
-                self._wholes[node] = self._graph.node_copy(node, lambda x, node=node: self._operand(node, x))
+                self._wholes[node] = self._graph.node_copy(node, partial(self._operand, node))
         return self._graph
 
     def _read_whole(self, node: fx.Node) -> list[fx.Node]:
@@ -138,7 +138,7 @@ class _Unroller:
             target, args = aten.reshape.default, [args[0], shape]
         elif target in axes.SHAPE_ARGUMENT:
             args[axes.SHAPE_ARGUMENT[target]] = shape
-        return self._sized(self._call(target, *args, **kwargs), node, axis, length)  # type: ignore[arg-type]
+        return self._sized(self._call(target, *args, **kwargs), node, axis, length)
 
     def _interpolated(self, node: fx.Node, slices: list[fx.Node], start: int, stop: int) -> fx.Node:
         """With the halo, which is then cut off."""
@@ -209,5 +209,5 @@ def _is_size(node: fx.Node) -> bool:
 
 def _room_for(piece: Tensor, axis: int, extent: int) -> Tensor:
     """For all the pieces, one after another, each in the layout of this one."""
-    inner = sorted((a for a in range(piece.ndim) if a != axis), key=lambda a: -piece.stride(a))
+    inner = sorted((a for a in range(piece.ndim) if a != axis), key=piece.stride().__getitem__, reverse=True)
     return restored(piece.new_empty(extent, *(piece.shape[a] for a in inner)), [axis, *inner])
