@@ -20,6 +20,7 @@ def _nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
     of_logits: bool = False,
 ) -> Any:
     if target.is_floating_point() or input.ndim != target.ndim + 1:
