@@ -71,7 +71,9 @@ class Correlation:
 
     @property
     def is_thin(self) -> bool:
-        """Whether a few normal variables make up all of the deviation."""
+        """Whether a few normal variables make up the deviation, or most of it as in a tuned result."""
+        if self.kind == "factor" and self.scales is not None and self.gain is not None:
+            return len(self.columns) <= 8
         return self.kind not in ("factor", "layer") and len(self.columns) <= 10
 
     def fourth_moment(self, var: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from avp_fx.core.errors import AvpError
 
-FORMAT = 3
+FORMAT = 4
 
 
 def checked(state: dict[str, Any]) -> dict[str, Any]:

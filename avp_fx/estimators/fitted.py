@@ -161,8 +161,8 @@ class Fitted(Estimator):
         std, shift = root(var), own.get("shift")
         if n in self.contexts:
             (axis,), earlier = run.design.graph.nodes[n].features, self.contexts[n]
-            seen = (x.expand_as(mean).movedim(axis, -1) for x in (mean, var))
-            state = run.states[n] = context.state(own, *seen, run.states.get(earlier))
+            means, variances = (x.expand_as(mean).movedim(axis, -1) for x in (mean, var))
+            state = run.states[n] = context.state(own, means, variances, run.states.get(earlier))
             if shift is not None:
                 gain, added = (x.movedim(-1, axis) for x in context.corrections(own, state))
                 var, shift = var * gain.exp(), shift + added

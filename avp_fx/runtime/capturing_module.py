@@ -170,7 +170,9 @@ class CapturingModule(Stored, private.Findable):
         def captured_with(modes: Modes, call: Call, few_rows: Call | None = None) -> Captured:
             return capture(model, modes, call, varying, self.select, Rates(self.rates), few_rows)
 
-        tried = affordable(model, call, getattr(self, "options", None), getattr(self, "tuning", None), captured_with)
+        tried = affordable(
+            model, call, getattr(self, "options", None), getattr(self, "tuning", None), captured_with
+        )
         modes = self.modes(tried)
         captured = captured_with(modes, call, None if tried is call else tried)
         frozen = self.snapshot is not None

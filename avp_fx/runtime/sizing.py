@@ -81,7 +81,9 @@ def _may_be_large(model: nn.Module, call: Call) -> bool:
     return 16 * widest * sum(x.numel() for x in call.tensors) > SMALL
 
 
-def _planned(captured: Captured, call: Call, options: Options, tuning: Tuning | None) -> list[int | None] | None:
+def _planned(
+    captured: Captured, call: Call, options: Options, tuning: Tuning | None
+) -> list[int | None] | None:
     """Raises if the plan will not fit. Returns the row axis of each input, if the rows can be taken apart."""
     state = Compilation(captured, captured.module, options, frozen=False, tuning=tuning)
     for name, run in PASSES:

@@ -55,7 +55,7 @@ def _keeps_classes(graph: NoiseGraph, n: int) -> bool:
 
 def named(facts: Dependence, design: Design) -> dict[str, tuple[int, str]]:
     """Each constant's node and role, by a name that holds at any size: its module, and its place there."""
-    counts, found = Counter[str](), {}
+    counts, found = Counter[str](), dict[str, tuple[int, str]]()
     for n, shapes in fitted(design).shapes.items():
         path = module_path(facts.nodes[n]) or "model"
         found |= {f"{path}.{counts[path]}.{role.replace(' ', '_')}": (n, role) for role in shapes}

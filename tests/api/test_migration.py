@@ -22,6 +22,7 @@ def stored(request):
 
 
 def figures(result):
+    result = result[:, :4] if len(result.shape) == 2 else result[..., 1, 2]
     return result.mean, result.covariance(), *result.interval(0.8)
 
 

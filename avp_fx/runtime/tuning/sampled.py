@@ -142,7 +142,7 @@ class _Informing(_Plain):
 
 
 class _Contrasting(_Plain):
-    def __init__(self, pilot: Sequence[Tensor], axis: int) -> None:
+    def __init__(self, pilot: Sequence[Tensor], axis: Any) -> None:
         super().__init__(pilot, axis)
         probs = (
             torch.cat([as_probabilities(x, axis, None).mean(0, keepdim=True) for x in pilot])

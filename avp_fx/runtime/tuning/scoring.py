@@ -38,8 +38,8 @@ class KeptBack(NamedTuple):
     example: Example
     halves: Sequence[Sequence[Sampled]]
     """Each with an item for every output."""
-    count: int
-    """Of the samples in a half."""
+    samples: int
+    """In each half."""
 
 
 class Error(NamedTuple):
@@ -75,7 +75,7 @@ class Judged(NamedTuple):
         """Whether it surely gains, and gives up no more than a user who asked for speed would expect."""
         gains = self.worth_for_cost(doubts=1) > _LEAST_GAIN * untuned.worth_for_cost(doubts=-1)
         loses = self.unlike.moments.worth() / self.cost < untuned.unlike.moments.worth() / untuned.cost
-        holds = map(_holds, self[1:], untuned[1:], (_FAMILIAR, _UNLIKE))  # type: ignore[arg-type]
+        holds = map(_holds, self[1:], untuned[1:], (_FAMILIAR, _UNLIKE))
         return gains and not loses and all(holds)
 
     def measured(self) -> Measured:

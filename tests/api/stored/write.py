@@ -1,4 +1,4 @@
-"""Writes the sample of a new format: `python tests/api/stored/write.py 3`. Never write an old one again."""
+"""Writes the sample of a new format: `python -m tests.api.stored.write 4`. Never write an old one again."""
 
 import sys
 from dataclasses import replace
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import avp_fx
+from tests.api.test_migration import figures
 
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
@@ -22,16 +23,23 @@ modules = {
     "statistics": avp_fx.transform(varying, cov="full", method="taylor"),
     "sigmoid": avp_fx.transform(nn.Sequential(body, nn.Sigmoid())),
 }
+layers = [nn.Linear(3, 64), nn.Unflatten(1, (4, 4, 4)), nn.Dropout(0.2), nn.Upsample(scale_factor=2)]
+maps = nn.Sequential(*layers, nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
+modules["tuned"] = avp_fx.transform(maps).tune(torch.randn(128, 3), progress=False)
+assert modules["tuned"].tuning.recipe.context
 results = {name: net(x[:3]) for name, net in modules.items()}
 results |= {"indexed": results["plain"][[0, 0, 2]], "sampled": avp_fx.monte_carlo(body, 8)(x[:3])}
 deep = nn.Sequential(nn.Dropout(0.3), nn.Linear(3, 8), nn.ReLU(), *body[3:], nn.Softmax(-1))
 results |= {"skewed": avp_fx.transform(deep)(x[:3])}
+words = nn.Sequential(nn.Dropout(0.1), nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2048))
+results |= {"words": avp_fx.transform(words, rank=2)(x[:2])}
+assert results["words"]._correlation.kind == "head"
 plan = modules["plain"].plan
 stored = {
     "x": x[:3].clone(),
     "modules": modules,
     "results": results,
-    "figures": {name: (out.mean, out.covariance(), *out.interval(0.8)) for name, out in results.items()},
+    "figures": {name: figures(out) for name, out in results.items()},
     "samplers": [avp_fx.monte_carlo(body, 8), avp_fx.stochastic(body), avp_fx.stochastic(varying)],
     "report": avp_fx.check(modules["frozen"], x[:3], samples=64, progress=False),
     "plan": replace(plan, sites=tuple(replace(site, source="") for site in plan.sites)),
