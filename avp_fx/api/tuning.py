@@ -17,11 +17,11 @@ from avp_fx.passes.plan.tuned import fitted, named, site_rates
 from avp_fx.results.result import Moments
 from avp_fx.results.tuning import Tuning
 from avp_fx.runtime.capturing_module import CapturingModule, as_call, signature
-from avp_fx.runtime.plain_run import plain_outputs
 from avp_fx.runtime.propagator import Propagator
 from avp_fx.runtime.tuning import effort
 from avp_fx.runtime.tuning.examples import Example, Examples
 from avp_fx.runtime.tuning.search import Found, Search
+from avp_fx.runtime.tuning.tiles import tile_sides, tiled
 from avp_fx.runtime.verification.trial import own_generator
 
 _MOST_INPUT_BYTES = 2**29
@@ -33,13 +33,15 @@ def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], pro
     """`net` is frozen and untuned."""
     with private.no_autocast():
         program, calls = _captured(net, _calls(net, args, kwargs))
+        program.verify(calls[0].tensors)
+        cache = net.cache
+        fitted_on, lessons = _in_tiles(net, program, calls)
         with own_generator(program.state.device, 0):
-            program.verify(calls[0].tensors)
-            examples, tensors = _examples(net, program, calls[0]), [list(x.tensors) for x in calls]
-            found = Search(program.state, examples, tensors, progress).best()
-        tuning = _stored(net.source, program.state, found)
+            examples, tensors = _examples(net, fitted_on, lessons[0]), [list(x.tensors) for x in lessons]
+            found = Search(fitted_on.state, examples, tensors, progress).best()
+        tuning = _stored(net.source, fitted_on.state, found)
         program.retune(tuning, calls[0].tensors)
-    net.keep_only(program)
+    net.cache = cache.with_only(program)
     return tuning
 
 
@@ -96,17 +98,35 @@ def _captured(net: CapturingModule, given: Iterator[Call]) -> tuple[Propagator, 
     return max(taken, key=lambda pair: len(pair[1]))
 
 
+def _in_tiles(
+    net: CapturingModule, program: Propagator, calls: Sequence[Call]
+) -> tuple[Propagator, Sequence[Call]]:
+    """The same, unless its rows are large and the model takes tiles of them."""
+    examples = _examples(net, program, calls[0])
+    if not (sides := tile_sides(program.state, examples, calls[0].tensors)):
+        return program, calls
+    tiles = [call._replace(tensors=x) for call in calls for x in tiled(call.tensors, examples.axes, sides)]
+    if not _runs(net, tiles[0]):
+        return program, calls
+    # A long loader is cut short, so each stretch of it must come from all over the images.
+    order = torch.randperm(len(tiles), generator=torch.Generator().manual_seed(0), device="cpu")
+    # A capture that takes any length counts its work at the length that it saw.
+    net.use(net.snapshot)
+    own, taken = _captured(net, (tiles[place] for place in order))
+    own.verify(taken[0].tensors)
+    return own, taken
+
+
+def _runs(net: CapturingModule, call: Call) -> bool:
+    args, kwargs = call.arguments(call.tensors, lambda mean, _: mean)
+    return not isinstance(
+        Interface(net).tried(args, parted(select_keywords(net.select), kwargs)[0]), Exception
+    )
+
+
 def _examples(net: CapturingModule, program: Propagator, like: Call) -> Examples:
     def runs(example: Example, is_longer: bool) -> bool:
-        if not program.accepts(example):
-            return False
-        if is_longer:
-            # It may run past a table of positions.
-            args, kwargs = like.arguments(example, lambda mean, _: mean)
-            try:
-                plain_outputs(net.source, args, parted(select_keywords(net.select), kwargs)[0])
-            except (IndexError, RuntimeError, ValueError, AssertionError):
-                return False
-        return True
+        # A longer input may run past a table of positions.
+        return program.accepts(example) and (not is_longer or _runs(net, like._replace(tensors=example)))
 
     return Examples(program.state, like.tensors, runs)

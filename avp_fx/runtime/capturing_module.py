@@ -50,6 +50,11 @@ class _Cache:
     latest: Any = None
     warned: bool = False
 
+    def with_only(self, program: Any) -> "_Cache":
+        """Without the other captures, or how this one ran."""
+        kept = {key: [x for x in own if x.program is program] for key, own in self.by_signature.items()}
+        return _Cache(kept, latest=program)
+
 
 class CapturingModule(Stored, private.Findable):
     select: Select
@@ -78,12 +83,6 @@ class CapturingModule(Stored, private.Findable):
 
     def use(self, snapshot: nn.Module | None) -> None:
         vars(self).update(snapshot=snapshot, cache=_Cache())
-
-    def keep_only(self, program: Any) -> None:
-        """Forgets the other captures, and how this one ran."""
-        entries = self.cache.by_signature.items()
-        kept = {key: [x for x in own if x.program is program] for key, own in entries}
-        self.cache = _Cache(kept, latest=program)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -22,7 +22,7 @@ def stored(request):
 
 
 def figures(result):
-    result = result[:, :4] if len(result.shape) == 2 else result[..., 1, 2]
+    result = result[..., 1, 2] if len(result.shape) == 4 else result
     return result.mean, result.covariance(), *result.interval(0.8)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
-from avp_fx.runtime.tuning import effort
+from avp_fx.runtime.tuning import effort, tiles
 from tests.oracles import Function, mlp, score, tiled, trained
 
 
@@ -38,7 +38,7 @@ def fitted_map():
     model.zero_grad()
     weights, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
-        patch.setattr(effort, "_MOST_STEPS", 120)
+        patch.setattr(effort, "_MOST_STEPS", 240)
         net = avp_fx.transform(model).tune(x[:32], progress=False)
     assert torch.equal(torch.get_rng_state(), seed) and model.training
     assert all(p.grad is None for p in model.parameters())
@@ -176,6 +176,19 @@ def test_bad_inputs_change_nothing(net, inputs, message):
         with pytest.raises(avp_fx.OptionError, match=message):
             own.tune(*inputs(), progress=False)
         assert all(a is b for a, b in zip(before, (own.tuning, own.snapshot, own.cache), strict=True))
+
+
+def test_large_frames_are_fitted_in_tiles(net, monkeypatch):
+    monkeypatch.setattr(tiles, "_MOST_ENTRIES", 2**18)
+    monkeypatch.setattr(effort, "_MOST_STEPS", 40)
+    monkeypatch.setattr(effort, "_MOST_COPIES", 1)
+    # Two rows are too few, unless they are cut.
+    own, x = (
+        avp_fx.transform(net.model).tune(pictures(2, (128, 128)), progress=False),
+        pictures(1, (128, 128)),
+    )
+    found = score(own(x), tiled(net.model, x, count=200, at_once=20))
+    assert is_tuned(own) and found.std_err < 0.2 and abs(found.bias - 1) < 0.1
 
 
 def test_a_plan_that_is_hard_to_beat_stays():

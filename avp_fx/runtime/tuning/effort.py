@@ -8,11 +8,13 @@ from avp_fx.core.errors import OptionError
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.runtime.tuning.examples import Example, Examples
 
-LEAST_ROWS, MOST_PEERS = 4, 256
+LEAST_ROWS = 4
 # In multiply-adds of plain forward passes. Two cores do about 10¹¹ a second.
 _JUDGING_WORK, _SOLVING_WORK, _LESSON_WORK, _STEP_WORK = 1.6e12, 4e11, 2e12, 4e11
+# Contexts start far from their best on a map, and near it on a transformer.
+_STEPS_FOR_A_MAP = 3
 # A small model gains nothing from more.
-_MOST_ROWS, _MOST_KEPT_ROWS, _MOST_STEPS, _MOST_EPOCHS, _MOST_COPIES = 4096, 256, 1000, 12, 4
+_MOST_ROWS, _MOST_KEPT_ROWS, _MOST_STEPS, _MOST_EPOCHS, _MOST_COPIES = 4096, 256, 2000, 12, 4
 _MOST_JUDGING_SAMPLES, _USUAL_SAMPLES, _LEAST_SAMPLES = 512, 32, 16
 # The errors of many entries average out, so a large output is judged on fewer samples.
 _JUDGED_VALUES = 2**21
@@ -39,13 +41,9 @@ class Effort(NamedTuple):
     steps: int
 
 
-def _row_work(state: Compilation, rows: int) -> float:
-    return state.forward.per_row(rows)
-
-
 def most_rows(state: Compilation, rows_captured: int) -> int:
     """More would not be used."""
-    affordable = _LESSON_WORK / (_LEAST_SAMPLES * _row_work(state, rows_captured))
+    affordable = _LESSON_WORK / (_LEAST_SAMPLES * state.forward.per_row(rows_captured))
     return int(min(_MOST_ROWS, max(8 * LEAST_ROWS, affordable)))
 
 
@@ -58,7 +56,10 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
             "fit. Pass more inputs. A few dozen are usual."
         )
     # The planner's rows are all that is independent, which may be each token.
-    scale, work = state.facts.row_count / examples.captured_rows, _row_work(state, examples.captured_rows)
+    scale, work = (
+        state.facts.row_count / examples.captured_rows,
+        state.forward.per_row(examples.captured_rows),
+    )
     outputs = [graph.nodes[n] for n in graph.outputs]
     entries = scale * sum(node.size for node in outputs)
     layers = (x for x in graph.nodes if x.is_product and x.kind == "linear")
@@ -85,7 +86,9 @@ def shared_out(state: Compilation, examples: Examples, calls: Sequence[Example])
     each = _samples(_LESSON_WORK / (2 * len(taught) * rows * work), _USUAL_SAMPLES)
     lessons = min(_LESSON_WORK / (each * work), _MOST_LESSON_ENTRIES / max(1, entries)) / rows
     lessons = int(max(2, min(lessons, _MOST_COPIES * len(taught))))
-    steps = int(min(_STEP_WORK / (rows * work), _MOST_STEPS, _MOST_EPOCHS * lessons)) if learns else 0
+    steps = min(_STEP_WORK / (rows * work), _MOST_EPOCHS * lessons)
+    steps *= _STEPS_FOR_A_MAP if any(node.pooling.positions for node in outputs) else 1
+    steps = int(min(steps, _MOST_STEPS)) if learns else 0
     return Effort(groups, kept_back, taught, judging, solving_rows, solving, lessons, each, steps)
 
 

@@ -38,7 +38,9 @@ _LEAST_COST_TO_TUNE = 3.5
 # Without a context, constants seldom raise the untuned plan's worth by more.
 _MOST_GAIN_IN_WORTH = 1.5
 # How far a lesson's copies are distorted, in turn; and those that were kept back.
-_STRENGTHS, _UNLIKE = (0.3, 1.0, 0.1, 0.6), 1.0
+_STRENGTHS, _UNLIKE = (0.3, 1.0, 0.1, 0.6, 0.3), 1.0
+# So many rows show the range that a distorted copy stays within.
+_MOST_PEERS = 64
 
 
 class Found(NamedTuple):
@@ -80,10 +82,8 @@ class Search:
         self, state: Compilation, examples: Examples, calls: Sequence[Example], progress: bool
     ) -> None:
         self._state, self._examples, self._progress = state, examples, progress
-        self._teacher, self._axes = (
-            Teacher(state, examples),
-            [class_axis(state, n) for n in state.facts.outputs],
-        )
+        self._teacher = Teacher(state, examples)
+        self._axes = [class_axis(state, n) for n in state.facts.outputs]
         self._effort = effort.shared_out(state, examples, calls)
 
     def _bar(self, items: Iterable[Any], task: str, total: int | None = None) -> Iterable[Any]:
@@ -122,8 +122,8 @@ class Search:
 
     def _alike(self, example: Example) -> Example:
         """It, and as many of the other rows as fit with it."""
-        alike = [x for x in self._effort.groups if x is not example and self._examples.are_alike(example, x)]
-        return self._examples.joined([example, *alike[: effort.MOST_PEERS // self._examples.rows(example)]])
+        alike = (x for x in self._effort.groups if x is not example and self._examples.are_alike(example, x))
+        return self._examples.joined([example, *islice(alike, _MOST_PEERS // self._examples.rows(example))])
 
     def _distorted(self, place: int, strength: float) -> Example:
         group = self._effort.groups[place]
@@ -159,7 +159,7 @@ class Search:
 
     def _refined(self, design: Design) -> _Lowered:
         own, tensors = self._effort, refining.learnt(design, self._examples.rows(self._effort.groups[0]))
-        copies = map(self._distorted, cycle(own.taught), cycle(_STRENGTHS + _STRENGTHS[:1]))
+        copies = map(self._distorted, cycle(own.taught), cycle(_STRENGTHS))
         examples = islice(chain((own.groups[place] for place in own.taught), copies), own.lessons)
         lessons = [
             refining.Lesson(example, self._teacher.outputs(example, own.lesson_samples, informs=False))
@@ -170,7 +170,7 @@ class Search:
         lessons = [lesson for lesson in lessons if not _has_nan(lesson.outputs)]
         for x, _ in tensors:
             x.requires_grad_()
-        lowered, steps = _Lowered(self._state, design), own.steps * (1 + fitted(design).recipe.modes)
+        lowered, steps = _Lowered(self._state, design), own.steps
 
         def error() -> float:
             scores = (score(lowered, kept, self._axes, informs=False) for kept in self._kept_back)

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 import avp_fx
+from avp_fx.core.correlation import Correlation
+from avp_fx.estimators.fitted import Recipe
+from avp_fx.runtime.tuning import scoring, search
 from tests.api.test_migration import figures
 
 torch.manual_seed(0)
@@ -25,15 +28,18 @@ modules = {
 }
 layers = [nn.Linear(3, 64), nn.Unflatten(1, (4, 4, 4)), nn.Dropout(0.2), nn.Upsample(scale_factor=2)]
 maps = nn.Sequential(*layers, nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
+# The sample must hold every kind of constant, whether or not they pay on so small a model.
+search._RECIPES[:], scoring.Judged.replaces = [Recipe(context=True, modes=True)], lambda *_: True
 modules["tuned"] = avp_fx.transform(maps).tune(torch.randn(128, 3), progress=False)
 assert modules["tuned"].tuning.recipe.context
 results = {name: net(x[:3]) for name, net in modules.items()}
 results |= {"indexed": results["plain"][[0, 0, 2]], "sampled": avp_fx.monte_carlo(body, 8)(x[:3])}
 deep = nn.Sequential(nn.Dropout(0.3), nn.Linear(3, 8), nn.ReLU(), *body[3:], nn.Softmax(-1))
 results |= {"skewed": avp_fx.transform(deep)(x[:3])}
-words = nn.Sequential(nn.Dropout(0.1), nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2048))
-results |= {"words": avp_fx.transform(words, rank=2)(x[:2])}
-assert results["words"]._correlation.kind == "head"
+# By hand, as a head that is wide enough to stay factored would fill a megabyte.
+hidden, weight = torch.randn(2, 3, 4), torch.randn(6, 4)
+head = Correlation(hidden, weight, kind="head", independent=(0,))
+results |= {"words": avp_fx.Moments.trusted(torch.randn(3, 6), (hidden @ weight.T).square().sum(0), head)}
 plan = modules["plain"].plan
 stored = {
     "x": x[:3].clone(),
