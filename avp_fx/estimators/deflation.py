@@ -15,11 +15,12 @@ and the second term has the sketch S − y (qᵀS) / m.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from avp_fx.core.numerics import plus, root, top_eigenvector
+from avp_fx.core.numerics import root, top_eigenvector
 from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.rows import Rows
 from avp_fx.estimators import heuristics
@@ -76,17 +77,17 @@ class Deflation(Estimator):
         return "sweeps give the noise after the last attention, and the sketch's leading directions"
 
     def finish(self, run: Run) -> None:
-        outputs = run.design.graph.outputs
-        sketch = _joined(run, {n: run.beliefs[n].columns() for n in outputs})
+        ((name, _),) = run.beliefs[run.design.graph.outputs[0]].parts.items()
+        parts: dict[int, Any] = {n: run.beliefs[n].parts[name] for n in run.design.graph.outputs}
+        sketch = _joined(run, {n: part.columns for n, part in parts.items()})
         var, late = _of_the_tail(run)
-        rest = sketch if late is None else sketch - late
+        rest = sketch - late
         directions = _leading(rest.detach().where(_is_read(run), 0))
         rest, factors, mixed = _deflated(rest, directions, _times_covariance(run, directions))
-        variances = _parted(run, plus(var, torch.cat([rest, factors]).square().sum(0, keepdim=True)))
+        variances = _parted(run, var + torch.cat([rest, factors]).square().sum(0, keepdim=True))
         # The columns give only the correlations, so they still hold all of the noise.
-        for n, columns in _parted(run, plus(late, rest + mixed)).items():
-            ((name, part),) = run.beliefs[n].parts.items()
-            moved = replace(part, columns=columns)
+        for n, columns in _parted(run, late + rest + mixed).items():
+            moved = replace(parts[n], columns=columns)
             run.beliefs[n] = run.beliefs[n].with_part(name, moved, diagonal=variances[n][0])
 
 
@@ -112,17 +113,18 @@ def _parted(run: Run, joined: Tensor) -> dict[int, Tensor]:
     return {n: rows[n].scatter(part) for n, part in zip(rows, parts, strict=True)}
 
 
-def _of_the_tail(run: Run) -> tuple[Tensor | None, Tensor | None]:
+def _of_the_tail(run: Run) -> tuple[Tensor | float, Tensor | float]:
     """The variance that the tail's sources cause, and their part of the sketch."""
     seeds = unit_seeds(run, {n: _by_token(run, n) for n in run.design.graph.outputs})
-    var = columns = None
+    var: Tensor | float = 0.0
+    columns: Tensor | float = 0.0
     for n, cotangent in pulled_back(run, seeds, _tail(run.design).places):
         if (source := run.sources.get(key := SourceKey(n, False))) is not None:
             rows = _by_token(run, n)
             jacobian = rows.gather(cotangent * root(source.var)).movedim(0, -1)
             probes = rows.gather(source.arranged(run.directions[key])[:, 0]).movedim(0, -2)
-            var = plus(var, jacobian.square().sum(-2)[None])
-            columns = plus(columns, coarsely(torch.matmul, probes, jacobian).movedim(-2, 0))
+            var = var + jacobian.square().sum(-2)[None]
+            columns = columns + coarsely(torch.matmul, probes, jacobian).movedim(-2, 0)
     return var, columns
 
 

@@ -41,11 +41,9 @@ def _places(facts: Dependence, starts: Mapping[int, Index]) -> dict[int, int]:
         trail = next(iter(asked[n])) if len(asked[n]) == 1 else None
         if trail is not None and (place := _place(trail, facts.layouts[n])) is not None:
             places[n] = place
+        own = trail if n in places else None
         for edge, (x, reads) in enumerate(zip(facts.operands[n], facts.steps[n].reads, strict=True)):
-            is_local = trail is not None and n in places
-            asked[x].add(
-                pulled(trail, reads, facts.shapes[n], facts.shapes[x], (n, edge)) if is_local else None
-            )
+            asked[x].add(own and pulled(own, reads, facts.shapes[n], facts.shapes[x], (n, edge)))
     return places
 
 
