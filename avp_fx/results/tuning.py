@@ -22,7 +22,7 @@ class Measured(NamedTuple):
     """One plan's figures on the rows that were kept back. NaN where there is nothing to measure."""
 
     cost: float
-    """In forward passes, with bfloat16 counted at half."""
+    """In forward passes, with bfloat16 counted at a third."""
     worth: float
     bias: float
     info_worth: float

@@ -35,6 +35,8 @@ _RECIPES += [Recipe(sweeps=True), Recipe(sweeps=True, quadrature=True)]
 _RECIPES += [Recipe(rank=8), Recipe(rank=16)]
 # No fitted plan costs less than half of this.
 _LEAST_COST_TO_TUNE = 3.5
+# Columns are rounded, and a fitted plan mostly is not. A low figure errs toward the untuned plan.
+_BFLOAT16_COST = 1 / 3
 # Without a context, constants seldom raise the untuned plan's worth by more.
 _MOST_GAIN_IN_WORTH = 1.5
 # How far a lesson's copies are distorted, in turn; and those that were kept back.
@@ -73,7 +75,7 @@ class _Lowered:
     def cost(self) -> float:
         nodes, rows = self._state.module.graph.nodes, self._state.facts.row_count
         rounded = total_work(node for node in nodes if node.meta.get("dtype") == torch.bfloat16)
-        work = total_work(nodes).per_row(rows) - rounded.arithmetic / rows / 2
+        work = total_work(nodes).per_row(rows) - rounded.arithmetic / rows * (1 - _BFLOAT16_COST)
         return work / self._state.forward.per_row(rows)
 
 
@@ -97,7 +99,7 @@ class Search:
         chosen, measured = None, {UNTUNED: baseline.measured()}
         targets = cache(lambda: self._targets(list(designs.values())))
         for recipe, design in self._bar(designs.items(), "plans"):
-            hope = _MOST_GAIN_IN_WORTH * baseline.familiar.moments.worth() / (design.cost / 2)
+            hope = _MOST_GAIN_IN_WORTH * baseline.familiar.moments.worth() / (design.cost * _BFLOAT16_COST)
             if not recipe.context and chosen is not None and hope < best.worth_for_cost():
                 continue
             closed_form.solve(state, design, targets())
