@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import avp_fx
+from avp_fx.core.numerics import cholesky
 from avp_fx.core import precision
 from tests.oracles import Function, mlp, trained
 
@@ -186,3 +187,11 @@ def test_empty_and_unbatched_inputs(outputs):
     net, x = avp_fx.transform(mlp(4, 40, 40, outputs)), torch.randn(2, 4)
     assert net(x[:0]).var.shape == (0, outputs)
     torch.testing.assert_close(net(x[0]).var, net(x).var[0], rtol=1e-3, atol=0)
+
+
+def test_the_factor_of_a_singular_matrix_stays_finite():
+    generator = torch.Generator().manual_seed(0)
+    root = torch.randn(50, 61, 32, generator=generator) * torch.logspace(0, -3, 32)
+    gram = (root @ root.mT) * (1 + 1e-6 * torch.randn(50, 61, 61, generator=generator))
+    columns = cholesky(gram)
+    assert (torch.einsum("k...i,k...j->...ij", columns, columns) - gram).norm() < 0.01 * gram.norm()

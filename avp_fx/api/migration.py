@@ -7,7 +7,7 @@ from typing import Any
 
 from avp_fx.api.added_dropout import AddedDropout
 from avp_fx.api.batchnorm_noise import BatchStatistics
-from avp_fx.api.transformed import Transformed, expect_calibration, follow_weights
+from avp_fx.api.transformed import Transformed, expect_fits, follow_weights
 from avp_fx.core.options import Options
 from avp_fx.results.result import Moments
 
@@ -31,7 +31,7 @@ _Transformed = _upgrading(Transformed, lambda state: state | {"options": vars(st
 # Any of the old modules gives these names, and the public ones.
 _RENAMED: dict[str, Any] = {"Transformed": _Transformed, "Moments": _upgrading(Moments, _moments)}
 _RENAMED |= {"Correlation": SimpleNamespace, "Link": SimpleNamespace, "Options": Options, "_Cache": dict}
-_RENAMED |= {"_expect_calibration": expect_calibration, "_follow_weights": follow_weights}
+_RENAMED |= {"_expect_calibration": expect_fits, "_follow_weights": follow_weights}
 _RENAMED |= {"_drop_input": AddedDropout.drop_input}
 _RENAMED |= {"_Draw": BatchStatistics.Draw, "_vary": BatchStatistics.vary}
 _MODULES = "adding backend calibration checking covariance covariance.stored errors fitting loading options"

@@ -1,5 +1,6 @@
 """`transform`: a model in, and out a module that returns its moments."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,16 +34,16 @@ class Transformed(CapturingModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"options": vars(self.options)}
-        return private.without_load_hooks(state, expect_calibration, follow_weights)
+        return private.without_load_hooks(state, expect_fits, follow_weights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(private.without_load_hooks(state, expect_calibration, follow_weights))
+        super().__setstate__(private.without_load_hooks(state, expect_fits, follow_weights))
         self.options = Options(**state["options"])
         self.tuning = getattr(self, "tuning", None)  # which formats 1 to 3 did not have
         self._register_hooks()
 
     def _register_hooks(self) -> None:
-        self.register_load_state_dict_pre_hook(expect_calibration)
+        self.register_load_state_dict_pre_hook(expect_fits)
         self.register_load_state_dict_post_hook(follow_weights)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +81,7 @@ class Transformed(CapturingModule):
         kept back. The fit is saved in the `state_dict`, and `unfreeze` drops it. If it raises, the module is
         as it was.
         """
-        if self.options.cov in ("full", "diag") or self.options.method == "taylor":
+        if not self.options.can_be_tuned:
             raise OptionError(
                 "tune chooses the covariance for itself, by matching moments. Leave cov and method out of "
                 "transform."
@@ -104,6 +105,9 @@ class Transformed(CapturingModule):
         copied = snapshot(self.model)
         if self.tuning is not None and not self.tuning.belongs_to(copied):
             self.tuning = None
+            warnings.warn(
+                "The weights are not those that tune saw, so its fit is dropped. Tune again.", stacklevel=2
+            )
         self.use(copied)
         return self
 
@@ -123,9 +127,10 @@ class Transformed(CapturingModule):
         return self
 
 
-def expect_calibration(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+def expect_fits(net: Transformed, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     # A calibration and a tuning belong to the weights that they were saved with.
-    net.tuning = restored_tuning(state, prefix)
+    if any(key.startswith(prefix) for key in state):
+        net.tuning = restored_tuning(state, prefix)
     net.calibration = restored(state, prefix, next((x.device for x in net.model.parameters()), None))
 
 

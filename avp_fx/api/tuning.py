@@ -13,13 +13,13 @@ from avp_fx.core.errors import OptionError
 from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.passes.capture.export import Call
 from avp_fx.passes.pipeline import Compilation
-from avp_fx.passes.plan.tuned import fitted, named, site_rates
+from avp_fx.passes.plan.tuned import fitted, graph_marks, named, pooled_ranges
 from avp_fx.results.result import Moments
 from avp_fx.results.tuning import Tuning
 from avp_fx.runtime.capturing_module import CapturingModule, as_call, signature
 from avp_fx.runtime.propagator import Propagator
 from avp_fx.runtime.tuning import effort
-from avp_fx.runtime.tuning.examples import Example, Examples
+from avp_fx.runtime.tuning.examples import Examples
 from avp_fx.runtime.tuning.search import Found, Search
 from avp_fx.runtime.tuning.tiles import tile_sides, tiled
 from avp_fx.runtime.verification.trial import own_generator
@@ -33,16 +33,29 @@ def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], pro
     """`net` is frozen and untuned."""
     with private.no_autocast():
         program, calls = _captured(net, _calls(net, args, kwargs))
+        _require_finite_outputs(program, calls)
         program.verify(calls[0].tensors)
         cache = net.cache
         fitted_on, lessons = _in_tiles(net, program, calls)
         with own_generator(program.state.device, 0):
-            examples, tensors = _examples(net, fitted_on, lessons[0]), [list(x.tensors) for x in lessons]
+            examples, tensors = _examples(fitted_on, lessons[0]), [list(x.tensors) for x in lessons]
             found = Search(fitted_on.state, examples, tensors, progress).best()
         tuning = _stored(net.source, fitted_on.state, found)
         program.retune(tuning, calls[0].tensors)
     net.cache = cache.with_only(program)
     return tuning
+
+
+def _require_finite_outputs(program: Propagator, calls: Sequence[Call]) -> None:
+    """An infinite entry may be a mask's, so the model decides."""
+    for number, call in enumerate(calls):
+        if any(x.layout == torch.strided and bool(x.isinf().any()) for x in call.tensors):
+            with own_generator(program.state.device, 0):
+                is_valid = _examples(program, call).is_valid(list(call.tensors))
+            if not is_valid:
+                raise OptionError(
+                    f"Batch {number} holds infinities, for which the model gives NaN. Leave those rows out."
+                )
 
 
 def _stored(model: nn.Module, state: Compilation, found: Found) -> Tuning:
@@ -51,7 +64,11 @@ def _stored(model: nn.Module, state: Compilation, found: Found) -> Tuning:
         return Tuning.of(None, model, (), **groups)
     own, names = fitted(found.design), named(state.facts, found.design)
     groups["constants"] = {key: own.constants[n][role] for key, (n, role) in names.items()}
-    return Tuning.of(own.recipe, model, state.captured.constants, rates=site_rates(state.facts), **groups)
+    groups |= {
+        "graph": graph_marks(state.facts),
+        "pooled": pooled_ranges(state.facts, found.design, found.spans_lengths),
+    }
+    return Tuning.of(own.recipe, model, state.captured.constants, **groups)
 
 
 def _calls(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
@@ -81,7 +98,7 @@ def _captured(net: CapturingModule, given: Iterator[Call]) -> tuple[Propagator, 
         net.prepared(call)
         programs.setdefault(program := net.cache.latest, call)
         calls.append(call)
-        examples = _examples(net, program, programs[program])
+        examples = _examples(program, programs[program])
         rows, size = (
             rows + examples.rows(call.tensors),
             size + sum(x.numel() * x.itemsize for x in call.tensors),
@@ -102,7 +119,7 @@ def _in_tiles(
     net: CapturingModule, program: Propagator, calls: Sequence[Call]
 ) -> tuple[Propagator, Sequence[Call]]:
     """The same, unless its rows are large and the model takes tiles of them."""
-    examples = _examples(net, program, calls[0])
+    examples = _examples(program, calls[0])
     if not (sides := tile_sides(program.state, examples, calls[0].tensors)):
         return program, calls
     tiles = [call._replace(tensors=x) for call in calls for x in tiled(call.tensors, examples.axes, sides)]
@@ -124,9 +141,5 @@ def _runs(net: CapturingModule, call: Call) -> bool:
     )
 
 
-def _examples(net: CapturingModule, program: Propagator, like: Call) -> Examples:
-    def runs(example: Example, is_longer: bool) -> bool:
-        # A longer input may run past a table of positions.
-        return program.accepts(example) and (not is_longer or _runs(net, like._replace(tensors=example)))
-
-    return Examples(program.state, like.tensors, runs)
+def _examples(program: Propagator, like: Call) -> Examples:
+    return Examples(program.state, like, program.accepts)

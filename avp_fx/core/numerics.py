@@ -58,7 +58,9 @@ def cholesky(gram: Tensor) -> Tensor:
     floor = diagonal_of(gram) * (8 * torch.finfo(gram.dtype).eps)
     columns = []
     for k in range(gram.shape[-1]):
-        column = gram[..., k] / root(gram[..., k, k, None].clamp_min(0) + floor[..., k, None])
+        left = root(diagonal_of(gram).clamp_min(0) + floor)
+        # No entry can exceed its deviation. Past the matrix's rank, rounding errors would grow without end.
+        column = (gram[..., k] / left[..., k, None]).clamp(-left, left)
         columns.append(column)
         gram = gram - column[..., :, None] * column[..., None, :]
     return torch.stack(columns)

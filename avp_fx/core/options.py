@@ -34,6 +34,10 @@ class Options:
             raise OptionError(f'cov="{self.cov}" has no rank. Leave rank out, or use cov="lowrank".')
 
     @property
+    def can_be_tuned(self) -> bool:
+        return self.cov in ("auto", "lowrank") and self.method == "moments"
+
+    @property
     def verifies(self) -> bool:
         """An approximation that the user asked for is left alone."""
         return self.verify and self.cov != "diag" and self.method == "moments" and self.rank is None

@@ -82,6 +82,10 @@ class Fitted(Estimator):
         return found
 
     @cached_property
+    def pools(self) -> set[int]:
+        return {n for n in self.with_modes if self.design.graph.nodes[n].pools}
+
+    @cached_property
     def contexts(self) -> dict[int, int | None]:
         """The nodes that have a context, each with the earlier one whose state it reads."""
         nodes, found = self.design.graph.nodes, dict[int, int | None]()
@@ -95,7 +99,7 @@ class Fitted(Estimator):
             wanted = n in self.outputs or (n in after_a_layer and n in self.design.demand.corrected)
             if wanted and len(node.features) == 1 and n not in self.design.tail:
                 found[n] = earlier if earlier is not None and nodes[earlier].places == node.places else None
-                after_a_layer.remove(n) if n in after_a_layer else None
+                after_a_layer.discard(n)
             latest.append(n if n in found else earlier)
         return found
 

@@ -48,7 +48,7 @@ class Tuning(Stored, nn.Module):
         tensors |= {} if recipe is None else {"recipe": torch.tensor([*map(int, recipe)])}
         return cls(tensors | {f"{group}.{k}": x for group, own in groups.items() for k, x in own.items()})
 
-    def _group(self, group: str) -> dict[str, Tensor]:
+    def group(self, group: str) -> dict[str, Tensor]:
         return _within(self.tensors, f"{group}.")
 
     @property
@@ -60,17 +60,9 @@ class Tuning(Stored, nn.Module):
         return Recipe(*map(bool, flags), rank)  # type: ignore[call-arg]
 
     @property
-    def constants(self) -> dict[str, Tensor]:
-        return self._group("constants")
-
-    @property
-    def rates(self) -> dict[str, Tensor]:
-        return self._group("rates")
-
-    @property
     def measured(self) -> dict[str, Measured]:
         """For each plan that was tried."""
-        return {name: Measured(*x.tolist()) for name, x in self._group("measured").items()}
+        return {name: Measured(*x.tolist()) for name, x in self.group("measured").items()}
 
     def described(self) -> list[str]:
         """For the notes of a plan."""
@@ -127,8 +119,9 @@ def restored_tuning(state: Mapping[str, Tensor], prefix: str) -> Tuning | None:
 
 
 def fingerprint(model: nn.Module) -> Tensor:
-    """A checksum of each stored tensor's bits as float32, which is the same on any device."""
-    tensors = (x for x in model.state_dict().values() if isinstance(x, Tensor) and not x.is_meta)
+    """A checksum of each weight's and buffer's bits as float32, on any device."""
+    stored = {**model.state_dict(), **dict(model.named_buffers())}  # some buffers are not persistent
+    tensors = (x for x in stored.values() if isinstance(x, Tensor) and not x.is_meta)
     return torch.tensor([*map(_checksum, map(_words, tensors))], dtype=torch.int64, device="cpu")
 
 

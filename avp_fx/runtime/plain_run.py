@@ -1,6 +1,7 @@
 """One run of the user's model that leaves no trace, to learn what it takes and what it returns."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -37,14 +38,16 @@ class _IndexOnHost(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def indices_checked(*devices: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if all(device.type == "cpu" for device in devices) else _IndexOnHost()
+
+
 def plain_outputs(model: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
     """The floating-point outputs without noise. The arguments may be wrong, and then the model raises."""
     args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
 
     def run(clone: nn.Module) -> Any:
-        if all(weight.device == torch.device("cpu") for weight in clone.parameters()):
-            return clone(*args, **kwargs)
-        with _IndexOnHost():
+        with indices_checked(*(weight.device for weight in clone.parameters())):
             return clone(*args, **kwargs)
 
     found = (x for x in pytree.tree_leaves(on_a_clone(model, run)) if isinstance(x, Tensor))

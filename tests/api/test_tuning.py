@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from functools import cache
 
 import pytest
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
-from avp_fx.runtime.tuning import effort, tiles
+from avp_fx.estimators.fitted import Recipe
+from avp_fx.runtime.tuning import effort, search, tiles
 from tests.oracles import Function, mlp, score, tiled, trained
 
 
@@ -132,6 +134,7 @@ def nudged(net):
     "change",
     [
         lambda net: net.unfreeze(),
+        lambda net: (net.model.register_buffer("scale", torch.ones(2), persistent=False), net.freeze()),
         lambda net: (nudged(net), net.freeze()),
         lambda net: (nudged(net), net.double()),
         lambda net: (nudged(net), net.load_state_dict(net.state_dict())),
@@ -142,15 +145,18 @@ def nudged(net):
 def test_the_fit_never_meets_other_weights(net, change):
     own = copy.deepcopy(net).freeze().float()
     assert own.tuning is not None
-    change(own)
+    with warnings.catch_warnings(action="ignore"):
+        change(own)
     assert own.tuning is None and not any("tuning" in key for key in own.state_dict())
 
 
-def test_another_rate_runs_untuned(net):
-    x, other = pictures(2), avp_fx.transform(segmenter(0.1))
+@pytest.mark.parametrize(("place", "layer"), [(2, nn.Dropout(0.1)), (4, nn.Tanh())])
+def test_another_rate_or_layer_runs_untuned(net, place, layer):
+    x, other = pictures(2), avp_fx.transform(segmenter(), verify=False)
+    other.model[place] = layer
     other.load_state_dict(net.state_dict())
     torch.testing.assert_close(other(x).var, avp_fx.transform(other.model)(x).var)
-    assert "other noise sites or rates" in str(other.plan)
+    assert "other rates or layers" in str(other.plan)
 
 
 def test_a_fit_that_disagrees_with_samples_gives_way(net):
@@ -165,6 +171,7 @@ def test_a_fit_that_disagrees_with_samples_gives_way(net):
     [
         (lambda: (pictures(2),), "at least 4 rows, and found 2"),
         (lambda: (pictures(8).index_fill(0, torch.tensor(3), torch.nan),), "holds NaN"),
+        (lambda: (pictures(8).index_fill(0, torch.tensor(3), torch.inf),), "holds infinities"),
         (lambda: ([],), "no batches"),
         (lambda: (pictures(2)[:0],), "no rows"),
         (tuple, "needs inputs"),
@@ -209,18 +216,33 @@ def _encoded(self, ids):
     return self.layers(self.table(ids))
 
 
-@pytest.mark.parametrize("select", [None, pytest.param(lambda out: out.mean(1), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("select", [pytest.param(None, marks=pytest.mark.slow), lambda out: out.mean(1)])
 def test_a_tuned_encoder_holds_at_other_lengths(monkeypatch, select):
+    monkeypatch.setattr(search, "_RECIPES", [Recipe(context=select is None)])
     monkeypatch.setattr(effort, "_MOST_STEPS", 20)
-    monkeypatch.setattr(effort, "_MOST_COPIES", 1)
+    monkeypatch.setattr(effort, "_MOST_JUDGING_SAMPLES", 64)
     model = trained(encoder(), [torch.randint(50, (48, 12))], steps=40)
-    net = avp_fx.transform(model, select=select).tune(ids=torch.randint(50, (24, 12)), progress=False)
-    for length in (5, 12, 40):
+    net = avp_fx.transform(model, select=select).tune(ids=torch.randint(50, (32, 12)), progress=False)
+    for length in (5, 12, 44, 60):
         ids = torch.randint(50, (2, length))
-        samples = tiled(model, ids, count=600, at_once=200, pick=select or (lambda out: out))
+        samples = tiled(model, ids, count=400, at_once=100, pick=select or (lambda out: out))
         found = score(net(ids=ids), samples)
-        assert is_tuned(net) or select
+        # A mean over the tokens is tuned only at the lengths that the fit has spanned.
+        assert is_tuned(net) == (select is None or length <= 48)
         assert found.mean_err**2 + found.std_err**2 < 1.5 / 25 and abs(found.bias - 1) < 0.15, (length, found)
+
+
+def test_a_distortion_that_the_model_refuses_is_not_used(monkeypatch):
+    def losses(logits, *, labels, last):
+        each = F.cross_entropy(logits.mT, labels, reduction="none")
+        return logits.gather(1, last[:, None, None].expand(-1, 1, 20)), each
+
+    monkeypatch.setattr(search, "_RECIPES", [Recipe(rank=2)])
+    monkeypatch.setattr(effort, "_MOST_JUDGING_SAMPLES", 64)
+    model, ids = nn.Sequential(nn.Embedding(20, 8), *mlp(8, 24, 24, 20)), torch.randint(20, (32, 16))
+    given = {"labels": ids.masked_fill(ids > 15, -100), "last": torch.randint(10, 16, (32,))}
+    net = avp_fx.transform(model, select=losses).tune(ids, **given, progress=False)
+    assert net.tuning.measured["untuned"].unlike_worth > 0
 
 
 def test_a_spelled_out_gelu_gets_the_closed_form():

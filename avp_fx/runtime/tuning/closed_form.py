@@ -24,6 +24,7 @@ from avp_fx.runtime.tuning.sampled import Sums, Teacher
 _PRIOR_SHARE = 0.02
 # A convolution's mode starts with this share of the variance, and in a direction that is yet to be learnt.
 _MODE_SHARE = 0.2
+_LEAST_MODE_GAIN, _MOST_MODE_GAIN = 1e-5, 100.0
 _MOST_KEPT_ENTRIES, _MOST_KEPT_POSITIONS = 2**24, 2**13
 
 
@@ -35,9 +36,8 @@ class Targets(NamedTuple):
 
 
 def targets(
-    state: Compilation, teacher: Teacher, designs: Sequence[Design], example: Example, count: int
+    state: Compilation, teacher: Teacher, numbers: Sequence[int], example: Example, count: int
 ) -> Targets:
-    numbers = sorted({n for design in designs for n in fitted(design).shapes})
     sums = {n: Sums() for n in numbers}
     kept: dict[int, list[Tensor]] = {n: [] for n in state.facts.outputs if n in sums}
     places: dict[int, Tensor] = {}
@@ -45,7 +45,7 @@ def targets(
         for n, x in zip(numbers, sample, strict=True):
             apart = sums[n].add(x[None])
             if n in kept:
-                flat = _by_position(apart, designs[0].graph.nodes[n])
+                flat = _by_position(apart, state.untuned.design.graph.nodes[n])
                 most = max(8, min(_MOST_KEPT_POSITIONS, _MOST_KEPT_ENTRIES // flat.shape[1]) // 8)
                 places.setdefault(n, torch.randperm(len(flat), device=flat.device)[:most])
                 kept[n] += [flat[places[n]]] * (len(kept[n]) < 9)
@@ -64,25 +64,55 @@ def _by_position(x: Tensor, node: Node) -> Tensor:
     return x.movedim(list(node.features), ends).reshape(-1, math.prod(node.along(node.features)))
 
 
-def solve(state: Compilation, design: Design, given: Targets) -> None:
-    """Fills in the design's constants."""
+def solve(state: Compilation, design: Design, given: Targets, longer: Targets | None) -> None:
+    """Fills in the design's constants. `longer` has the sums over positions, on longer inputs."""
     own = fitted(design)
-    solver = _Solver(own.recipe, own.design, own.constants, given, sources=own.sources)
-    solving = replace(design, estimators=tuple(solver if x is own else x for x in design.estimators))
-    fixed = state.prefix.module(*state.captured.weights(), *given.example)
-    state.propagation._replace(design=solving).run(fixed).advance(design.body)
+
+    def totals(targets: Targets, solves: bool, mode_gains: Mapping[int, float]) -> dict[int, list[float]]:
+        solver = _Solver(
+            own.recipe,
+            own.design,
+            own.constants,
+            sources=own.sources,
+            given=targets,
+            solves=solves,
+            mode_gains=mode_gains,
+        )
+        solving = replace(design, estimators=tuple(solver if x is own else x for x in design.estimators))
+        fixed = state.prefix.module(*state.captured.weights(), *targets.example)
+        state.propagation._replace(design=solving).run(fixed).advance(design.body)
+        return solver.totals
+
+    short = totals(given, True, {})
+    if longer is not None and short:
+        totals(given, True, {n: _mode_gain(short[n], long) for n, long in totals(longer, False, {}).items()})
 
 
-@dataclass(frozen=True, eq=False)
+def _mode_gain(short: Sequence[float], long: Sequence[float]) -> float:
+    """The h for which diagonal + h · mode grows with the length as the true variance does."""
+    growth = long[0] / short[0]
+    excess, room = growth * short[1] - long[1], long[2] - growth * short[2]
+    return min(max(excess / room, _LEAST_MODE_GAIN), _MOST_MODE_GAIN) if room > 0 else _MOST_MODE_GAIN
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _Solver(Fitted):
-    given: Targets = field(kw_only=False, default=None)  # type: ignore[assignment]
+    given: Targets
+    solves: bool
+    """If not, it only notes the `totals`."""
+    mode_gains: Mapping[int, float]
+    totals: dict[int, list[float]] = field(default_factory=dict)
+    """At each sum over positions: the mean of the true variance, of the diagonal and of the mode's."""
 
     def carry(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Belief:
-        if n in self.shapes:
+        if self.solves and n in self.shapes:
             self.constants[n] = own = _started(self.shapes[n], belief.mean)
             own |= _factors(self.given.deviations[n], len(own["factors"])) if "factors" in own else {}
             if belief.diagonal is not None:
                 own |= self._solved(run, n, operands, belief)
+        if n in self.pools and belief.diagonal is not None:
+            parts = self.given.sums[n].var, belief.diagonal, self.mode_var(run, n, operands[0])
+            self.totals[n] = [float(x.nanmean()) + TINY for x in parts]
         return super().carry(run, n, operands, belief)
 
     def _solved(self, run: Run, n: int, operands: Sequence[Belief], belief: Belief) -> Constants:
@@ -109,8 +139,12 @@ class _Solver(Fitted):
         if n in self.with_modes:
             mode = flat(self.mode_var(run, n, operands[0]))
             # For a plain sum, this share of the mode is the mean correlation of the entries.
-            rho = ((wanted - total(ours)) / (total(mode) - total(ours)).clamp_min(TINY)).clamp(1e-4, 0.99)
-            gain = _MODE_SHARE * total(ours) / total(mode) if node.convolves else rho / (1 - rho)
+            rho = (wanted - total(ours)) / (total(mode) - total(ours)).clamp_min(TINY)
+            gain = (rho / (1 - rho).clamp_min(TINY)).clamp(_LEAST_MODE_GAIN, _MOST_MODE_GAIN)
+            if node.convolves:
+                gain = _MODE_SHARE * total(ours) / total(mode)
+            elif n in self.mode_gains:
+                gain = torch.full_like(gain, self.mode_gains[n])
             ours, found["mode gain"] = ours + mode * gain, gain.log()
         gain = (wanted / total(ours)).clamp(1e-6, 1e6)
         var = ours * gain

@@ -1,40 +1,44 @@
 """The inputs of a fit: groups of a few rows, and distorted copies that stand for what was not foreseen."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from avp_fx.core.private import hint
+from avp_fx.passes.capture.export import Call
 from avp_fx.passes.lower.batches import sizes_of
 from avp_fx.passes.pipeline import Compilation
+from avp_fx.runtime.plain_run import indices_checked
+from avp_fx.runtime.tuning import distorting
 from avp_fx.runtime.verification.trial import row_axes
 
 Example = list[Tensor]
 """The tensors of one call."""
-_LEAST_LENGTH_TO_VARY = 8
 
 
 class Examples:
-    """Cuts, joins and distorts calls. `runs` says whether the capture takes such tensors, longer ones too."""
+    """Cuts, joins and distorts the calls of one capture. `takes` says whether it holds for some tensors."""
 
-    def __init__(
-        self, state: Compilation, like: Sequence[Tensor], runs: Callable[[Example, bool], bool]
-    ) -> None:
-        self._state, self.axes, self._runs = state, row_axes(state, like), runs
-        self._verdicts: dict[Any, bool] = {}
+    def __init__(self, state: Compilation, like: Call, takes: Callable[[Example], bool]) -> None:
+        self._state, self.axes, self.takes = state, row_axes(state, like.tensors), takes
         self.are_rows_apart = any(axis is not None for axis in self.axes)
         self.captured_rows = hint(self.rows(state.captured.inputs))
+        self._are_variances = [flag for two in like.uncertain for flag in (False, True)[: 1 + two]]
 
     def rows(self, example: Sequence[Tensor]) -> int:
         """A call whose rows cannot be taken apart counts as one."""
         return next((x.shape[a] for x, a in zip(example, self.axes, strict=True) if a is not None), 1)
 
-    def takes(self, example: Example, is_longer: bool = False) -> bool:
-        if (key := tuple(x.shape for x in example)) not in self._verdicts:
-            self._verdicts[key] = self._runs(example, is_longer)
-        return self._verdicts[key]
+    def is_valid(self, example: Example) -> bool:
+        """Whether the model runs on it. An index may be out of range, or a text past a table of positions."""
+        try:
+            with indices_checked(self._state.device):
+                outputs = self.takes(example) and self._state.captured.sample([x.clone() for x in example])
+        except (IndexError, RuntimeError, ValueError, AssertionError):
+            return False
+        return bool(outputs) and not any(bool(x.isnan().any()) for x in outputs or ())
 
     def picked(self, example: Example, rows: slice) -> Example:
         pairs = zip(example, self.axes, strict=True)
@@ -51,55 +55,31 @@ class Examples:
         pairs = zip(self.picked(first, slice(1)), self.picked(second, slice(1)), self.axes, strict=True)
         return all(a.shape == b.shape and (axis is not None or torch.equal(a, b)) for a, b, axis in pairs)
 
-    def distorted(self, example: Example, peers: Example, strength: float) -> Example:
-        """`peers` has more rows of the same shape, whose range each entry stays within."""
-        triples = zip(example, peers, self.axes, strict=True)
-        changed = [
-            x if axis is None and self.are_rows_apart else _distorted(x, like, axis, strength)
-            for x, like, axis in triples
-        ]
-        resized = self._resized(changed)
-        return resized if self.takes(resized, is_longer=True) else changed
-
-    def _resized(self, example: Example) -> Example:
-        """Each length that may vary is halved, kept, or doubled by another row. A repeat is not like text."""
-        choice, found = int(torch.randint(4, (), device="cpu")), []
+    def stretched(self, example: Example, factor: float) -> Example:
+        """Along each length that may vary."""
+        found = []
         for x, traced, rows in zip(example, self._state.captured.inputs, self.axes, strict=True):
             for axis, size in enumerate(sizes_of(traced)):
-                if size.is_symbol and rows not in (None, axis) and x.shape[axis] >= _LEAST_LENGTH_TO_VARY:
-                    # The first and the last token mark the ends, so they stay there.
-                    inner, last = x.narrow(axis, 1, x.shape[axis] - 1), x.narrow(axis, -1, 1)
-                    if choice == 0:
-                        x = torch.cat([x.narrow(axis, 0, x.shape[axis] // 2), last], axis)
-                    elif choice == 1 and x.shape[rows] > 1:
-                        x = torch.cat([x.narrow(axis, 0, x.shape[axis] - 1), inner.roll(1, rows)], axis)
+                # A map's size may vary too, but rows that are joined make no picture.
+                if rows is not None and axis != rows and size.is_symbol and x.ndim <= 3:
+                    x = distorting.stretched(x, rows, axis, min(factor, x.shape[rows]))
             found.append(x)
         return found
 
+    def distorted(self, example: Example, peers: Example, strength: float, factor: float) -> Example:
+        """The boldest distortion that the model takes. `peers` has more rows of the same shape."""
 
-def _distorted(x: Tensor, peers: Tensor, rows: int | None, strength: float) -> Tensor:
-    if x.layout != torch.strided or x.is_complex() or not x.numel() or len(peers.unique()) <= 2:
-        return x  # such as a mask
-    if x.is_floating_point() and not torch.equal(peers, peers.round()):
-        return _distorted_values(x, peers, rows, strength)
-    if rows is None:
-        return x  # such as a graph's edges
-    low, high = peers.amin(rows, keepdim=True), peers.amax(rows, keepdim=True)
-    drawn = low + (torch.rand(x.shape, device=x.device) * (high - low)).to(torch.int64).to(x.dtype)
-    return torch.where(torch.rand(x.shape, device=x.device) < strength, drawn, x)
+        def changed(is_tame: bool) -> Iterator[Tensor]:
+            for x, like, axis, is_variance in zip(
+                example, peers, self.axes, self._are_variances, strict=True
+            ):
+                if is_variance:
+                    yield distorting.rescaled_variance(x, strength)
+                elif axis is None and self.are_rows_apart:
+                    yield x
+                else:
+                    yield distorting.distorted(x, like, axis, strength, is_tame)
 
-
-def _distorted_values(x: Tensor, peers: Tensor, rows: int | None, strength: float) -> Tensor:
-    """Flips, shifts, another contrast and noise. An image keeps its texture, and loses its layout."""
-    moved, chances = x, torch.rand(x.ndim + 2, 3, device="cpu").tolist()
-    for axis, (flip, roll, share) in zip(range(x.ndim), chances, strict=False):
-        # A table's columns may have units of their own.
-        if axis != rows and x.ndim > 2:
-            moved = moved.flip(axis) if flip < strength / 2 else moved
-            moved = moved.roll(int(share * x.shape[axis]), axis) if roll < strength / 2 else moved
-    over = [axis for axis in range(x.ndim) if x.ndim > 2 or axis == (rows or 0)]
-    centre, std = peers.mean(over, keepdim=True), peers.std(over, correction=0, keepdim=True)
-    (contrast, noise, _), sizes = chances[-1], [n if axis < 2 else 1 for axis, n in enumerate(x.shape)]
-    moved = centre + (moved - centre) * 2 ** (strength * (1.5 * contrast - 0.5))
-    moved = moved + strength * std * (x.new_empty(sizes).normal_() / 2 + torch.randn_like(x) * noise**2 / 3)
-    return moved.clamp(peers.amin(over, keepdim=True), peers.amax(over, keepdim=True))
+        ways = product(dict.fromkeys((factor, 1)), (False, True))
+        tries = (self.stretched(list(changed(is_tame)), own) for own, is_tame in ways)
+        return next(filter(self.is_valid, tries), example)

@@ -64,6 +64,14 @@ def class_axis(state: Compilation, n: int) -> int | None:
     return node.ndim + axes[0] if len(axes) == 1 else None
 
 
+def _may_be_logits(state: Compilation, n: int) -> bool:
+    """Those come from a layer, and an embedding most often from a norm or a residual stream."""
+    nodes = state.untuned.design.graph.nodes
+    while nodes[n].kind == "linear" and not nodes[n].is_product and not nodes[n].pooling.in_stream:
+        n = max(nodes[n].operands)
+    return nodes[n].is_product or any(state.endings)
+
+
 class Teacher:
     def __init__(self, state: Compilation, examples: Examples) -> None:
         self._state, self._examples = state, examples
@@ -93,6 +101,9 @@ class Teacher:
             [class_axis(self._state, n) for n in self._state.facts.outputs],
             self._stacks(example, count),
         )
+        if informs:
+            pairs = zip(axes, self._state.facts.outputs, strict=True)
+            axes = [axis if _may_be_logits(self._state, n) else None for axis, n in pairs]
         pilot = [next(stacks)]
         while sum(len(own[0]) for own in pilot) < min(count, _PILOT_SAMPLES):
             pilot.append(next(stacks))

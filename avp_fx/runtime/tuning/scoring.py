@@ -5,8 +5,9 @@ Two independent halves a and b of the samples give the error of an estimate x wi
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class _Bars(NamedTuple):
 _FAMILIAR, _UNLIKE = _Bars(25, 10, 0.8, 0.12), _Bars(15, 8, 0.6, 0.2)
 # However cheap it is, it keeps this share of each worth. And a count of work is only so good a guide to time.
 _LEAST_SHARE, _LEAST_GAIN = 1 / 3, 1.2
+_ENTRIES_FOR_A_BIAS = 128
 
 
 class KeptBack(NamedTuple):
@@ -132,16 +134,18 @@ def score(
     """`axes` has the class axis of each output."""
     moments: list[list[tuple[Tensor, Tensor, Tensor, int]]] = [[] for _ in axes]
     information: list[list[tuple[Tensor, Tensor, Tensor, int]]] = [[] for _ in axes]
-    ratios: list[list[Tensor]] = [[] for _ in axes]
+    ratios: dict[Any, list[Tensor]] = defaultdict(list)
     for example, halves, count in kept:
         for place, (ours, a, b) in enumerate(zip(predict(example), *halves, strict=True)):
             flat = [torch.stack(x).double() for x in ([thinned(ours.mean), thinned(ours.std)], a[:2], b[:2])]
             moments[place].append((flat[0], flat[1], flat[2], count))
             true = ((flat[1][1].square() + flat[2][1].square()) / 2).sqrt()
-            ratios[place].append((flat[0][1] / true)[true > 1e-4 * true.mean()])
+            # One length's bias must not hide behind another's, where there are entries enough to show it.
+            shapes = tuple(x.shape[1:] for x in example) if len(true) >= _ENTRIES_FOR_A_BIAS else ()
+            ratios[place, shapes].append((flat[0][1] / true)[true > 1e-4 * true.mean()])
             if informs and a.information is not None and b.information is not None:
                 own = ours.mutual_information(axes[place]).double()
                 information[place].append((own, a.information.double(), b.information.double(), count))
-    biases = [float(torch.cat(own).nanmedian()) for own in ratios if sum(map(len, own))]
+    biases = [float(torch.cat(own).nanmedian()) for own in ratios.values() if sum(map(len, own))]
     bias = max(biases, key=lambda x: abs(x - 1), default=math.nan)
     return Score(_worst(map(_error, moments)), _worst(map(_error, information)), bias)

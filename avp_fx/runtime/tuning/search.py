@@ -7,7 +7,7 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from avp_fx.results.tuning import UNTUNED, Measured
 from avp_fx.runtime.capturing_module import capturing
 from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.tuning import closed_form, effort, refining
+from avp_fx.runtime.tuning.closed_form import Targets
 from avp_fx.runtime.tuning.examples import Example, Examples
 from avp_fx.runtime.tuning.sampled import Teacher, class_axis
 from avp_fx.runtime.tuning.scoring import Judged, KeptBack, score
@@ -41,6 +42,8 @@ _BFLOAT16_COST = 1 / 3
 _MOST_GAIN_IN_WORTH = 1.5
 # How far a lesson's copies are distorted, in turn; and those that were kept back.
 _STRENGTHS, _UNLIKE = (0.3, 1.0, 0.1, 0.6, 0.3), 1.0
+# A sum over positions is solved and judged at this many times the length, too.
+_LONGEST_STRETCH = 4
 # So many rows show the range that a distorted copy stays within.
 _MOST_PEERS = 64
 
@@ -49,6 +52,8 @@ class Found(NamedTuple):
     design: Design | None
     """None where the untuned plan stays."""
     measured: dict[str, Measured]
+    spans_lengths: bool = False
+    """Whether its sums over positions were solved at two lengths."""
 
 
 class _Lowered:
@@ -87,6 +92,8 @@ class Search:
         self._teacher = Teacher(state, examples)
         self._axes = [class_axis(state, n) for n in state.facts.outputs]
         self._effort = effort.shared_out(state, examples, calls)
+        pools = any(node.pools for node in state.untuned.design.graph.nodes)
+        self._stretches = (_LONGEST_STRETCH if pools else 2, 1 / 2, 1, 1)
 
     def _bar(self, items: Iterable[Any], task: str, total: int | None = None) -> Iterable[Any]:
         return tqdm(items, f"Tuning: {task}", total, leave=False, disable=not self._progress)
@@ -102,14 +109,14 @@ class Search:
             hope = _MOST_GAIN_IN_WORTH * baseline.familiar.moments.worth() / (design.cost * _BFLOAT16_COST)
             if not recipe.context and chosen is not None and hope < best.worth_for_cost():
                 continue
-            closed_form.solve(state, design, targets())
+            closed_form.solve(state, design, *targets())
             judged = self._judged(self._refined(design) if recipe.context else _Lowered(state, design))
             measured[str(recipe)] = judged.measured()
             if judged.replaces(baseline) and (
                 chosen is None or judged.worth_for_cost() > best.worth_for_cost()
             ):
                 chosen, best = design, judged
-        return Found(chosen, measured)
+        return Found(chosen, measured, targets()[1] is not None)
 
     def _designs(self) -> Iterator[tuple[Recipe, Design]]:
         untuned, has_context = self._state.decision.design, False
@@ -127,16 +134,18 @@ class Search:
         alike = (x for x in self._effort.groups if x is not example and self._examples.are_alike(example, x))
         return self._examples.joined([example, *islice(alike, _MOST_PEERS // self._examples.rows(example))])
 
-    def _distorted(self, place: int, strength: float) -> Example:
+    def _distorted(self, place: int, strength: float, stretch: float) -> Example:
         group = self._effort.groups[place]
-        return self._examples.distorted(group, self._alike(group), strength)
+        return self._examples.distorted(group, self._alike(group), strength, stretch)
 
     @cached_property
     def _kept_back(self) -> tuple[list[KeptBack], list[KeptBack]]:
         """As they were given, and distorted."""
         places, count = self._effort.kept_back, self._effort.judging_samples
         given = [self._effort.groups[place] for place in places]
-        unlike = [self._distorted(place, _UNLIKE) for place in places[::2]]
+        unlike = list(
+            map(self._distorted, places[:: 1 + (len(places) > 2)], repeat(_UNLIKE), cycle(self._stretches))
+        )
         found = [
             KeptBack(example, [self._teacher.outputs(example, count, informs=True) for _ in range(2)], count)
             for example in self._bar([*given, *unlike], "samples to judge by")
@@ -150,18 +159,36 @@ class Search:
     def _judged(self, lowered: _Lowered) -> Judged:
         return Judged(lowered.cost, *(score(lowered, kept, self._axes) for kept in self._kept_back))
 
-    def _targets(self, designs: Sequence[Design]) -> closed_form.Targets:
+    def _targets(self, designs: Sequence[Design]) -> tuple[Targets, Targets | None]:
         first, *others = (self._effort.groups[place] for place in self._effort.taught)
         alike = [x for x in others if self._examples.are_alike(first, x)]
         joined = self._examples.joined([first, *alike])
         stride = math.ceil(self._examples.rows(joined) / self._effort.solving_rows)
         example = self._examples.picked(joined, slice(None, None, stride))
         example = example if self._examples.takes(example) else first
-        return closed_form.targets(self._state, self._teacher, designs, example, self._effort.solving_samples)
+
+        def sampled(numbers: set[int], example: Example) -> Targets:
+            count = self._effort.solving_samples
+            return closed_form.targets(self._state, self._teacher, sorted(numbers), example, count)
+
+        given = sampled({n for design in designs for n in fitted(design).shapes}, example)
+        pools = {n for design in designs for n in fitted(design).pools}
+        longer = self._examples.stretched(example, _LONGEST_STRETCH)
+        # Each of its rows holds several of the others.
+        longer = self._examples.picked(
+            longer, slice(None, None, max(1, min(_LONGEST_STRETCH, self._examples.rows(longer) // 2)))
+        )
+        is_longer = any(
+            a.shape != b.shape
+            for a, b in zip(*(self._examples.picked(x, slice(1)) for x in (longer, example)), strict=True)
+        )
+        return given, sampled(pools, longer) if pools and is_longer and self._examples.is_valid(
+            longer
+        ) else None
 
     def _refined(self, design: Design) -> _Lowered:
         own, tensors = self._effort, refining.learnt(design, self._examples.rows(self._effort.groups[0]))
-        copies = map(self._distorted, cycle(own.taught), cycle(_STRENGTHS))
+        copies = map(self._distorted, cycle(own.taught), cycle(_STRENGTHS), cycle(self._stretches))
         examples = islice(chain((own.groups[place] for place in own.taught), copies), own.lessons)
         lessons = [
             refining.Lesson(example, self._teacher.outputs(example, own.lesson_samples, informs=False))

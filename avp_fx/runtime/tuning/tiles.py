@@ -21,6 +21,8 @@ def tile_sides(state: Compilation, examples: Examples, like: Sequence[Tensor]) -
         return {}
     nodes, first, traced = state.untuned.design.graph.nodes, like[0], sizes_of(state.captured.inputs[0])
     entries = sum(node.size for node in nodes) * state.facts.row_count / examples.captured_rows
+    if any(node.pools for node in nodes):
+        return {}  # whose constants hold near one size only
     is_map = first.ndim > 3
     axes = [
         a for a in range(first.ndim) if a != examples.axes[0] and (a > 1 if is_map else traced[a].is_symbol)
