@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import avp_fx
-from avp_fx.core.numerics import cholesky
 from avp_fx.core import precision
+from avp_fx.core.numerics import cholesky
 from tests.oracles import Function, mlp, trained
 
 

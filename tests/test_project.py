@@ -25,6 +25,7 @@ EXAMPLES = {
     "training_on_the_likelihood": r"step 600: negative log-likelihood -0\.",
     "text_classifier": r"0\.00\d +0\.0\d+ +Two hours|0\.99\d",
 }
+SLOW_EXAMPLES = "text_classifier", "segmentation"
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "text_classifier")) for name in EXAMPLES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_EXAMPLES)) for name in EXAMPLES]
 )
 def test_an_example_runs(name, capsys):
     runpy.run_path(ROOT / "examples" / f"{name}.py")

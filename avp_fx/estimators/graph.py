@@ -24,6 +24,8 @@ class Pooling:
     """How many features there are, where they are the last axis and their number is fixed."""
     attended: bool = False
     """Whether it comes after a matrix product of two random tensors, as in a transformer."""
+    reads_stream: bool = False
+    """Whether an operand is a residual stream, in which every feature has noise."""
     in_stream: bool = False
     """Whether it is a transformer's residual sum, or such a sum normalised, scaled or picked from."""
     uneven: bool = False

@@ -63,8 +63,10 @@ class Sketch(Estimator):
         elif any(node.second_order and node.reads_correlations for node in graph.nodes):
             least = heuristics.FEATURE_RANK
         least = heuristics.DEFLATED_RANK if design.uses(Deflation) else least
-        wide = tuple(_wide_outputs(design, sketched))
         for rank in design.ranks(least):
+            # Whoever asks for a rank, or for more than the least, wants what its columns can give.
+            is_default = rank == least and design.options.rank is None and design.options.cov != "full"
+            wide = tuple(_wide_outputs(design, sketched, may_survey=is_default))
             yield design.plus(cls(rank, least, wide, sources=frozenset(design.untracked) | last))
 
     @classmethod
@@ -142,11 +144,11 @@ def _sketched_outputs(design: Design) -> set[int]:
     return design.demand.column_outputs - set(design.tail)
 
 
-def _wide_outputs(design: Design, sketched: set[int]) -> Iterator[WideOutput]:
+def _wide_outputs(design: Design, sketched: set[int], may_survey: bool) -> Iterator[WideOutput]:
     """Those whose hidden columns hold all of the variance, in one case."""
     graph = design.graph
     for n in () if design.fixed or design.targets else sorted(_sketched_outputs(design)):
-        output = WideOutput.find(graph, n, may_survey=design.options.cov != "full")
+        output = WideOutput.find(graph, n, may_survey)
         if output is not None and sketched & graph.upstream([output.layer]):
             yield output
 

@@ -53,7 +53,7 @@ class WideOutput(NamedTuple):
         )
         if not is_wide or read_elsewhere or any(nodes[n].pooling.width != words for n in path):
             return None
-        return cls(path[0], tuple(path[1:]), may_survey and layer.pooling.attended)
+        return cls(path[0], tuple(path[1:]), may_survey and layer.pooling.reads_stream)
 
     @property
     def nodes(self) -> tuple[int, ...]:

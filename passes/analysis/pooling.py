@@ -16,7 +16,8 @@ def poolings(facts: Dependence) -> list[Pooling]:
     for n, spatial in enumerate(_positions(facts)):
         attends = facts.steps[n].bilinear and is_product(facts.nodes[n])
         attended = attends or any(found[x].attended for x in facts.operands[n])
-        own = replace(_pooling(facts, n, spatial, n in hidden), attended=attended)
+        reads_stream = any(found[x].in_stream for x in facts.operands[n])
+        own = replace(_pooling(facts, n, spatial, n in hidden), attended=attended, reads_stream=reads_stream)
         found.append(replace(own, in_stream=_continues_stream(facts, n, own, found)))
     # Logits turn on a few directions of the stream, which only the columns know: they gain nothing from this.
     if not (widths := [found[n].width for n in facts.outputs if found[n].in_stream]):

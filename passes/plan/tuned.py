@@ -34,14 +34,18 @@ _IF_SPANNED, _IF_NOT_SPANNED = (1 / 3, 4.0), (0.8, 1.25)
 
 def design_for(graph: NoiseGraph, options: Options, recipe: Recipe) -> Design | None:
     """With no constants yet. None if the recipe does not apply."""
-    design = Design(graph, replace(options, rank=recipe.rank or None))
+    design = Design(graph, replace(options, rank=None))
     wanted: dict[type[Estimator], bool] = {Sweeps: recipe.sweeps, Quadrature: recipe.quadrature}
     wanted |= {LastLayer: True, Deflation: bool(recipe.rank), Sketch: bool(recipe.rank)}
     for kind in filter(wanted.get, ESTIMATORS):
         offers = [] if kind.obstacle(design) else list(kind.offers(design))
         if not offers and kind not in (LastLayer, Deflation):
             return None
-        design = offers[-1] if offers else design
+        if kind is Sketch:
+            *earlier, least = offers[0].estimators
+            design = replace(offers[0], estimators=(*earlier, replace(least, rank=recipe.rank)))  # type: ignore[call-arg]
+        elif offers:
+            design = offers[-1]
     design = next(Diagonal.offers(next(Fitted.offers(design, recipe))))
     own = fitted(design)
     if not own.shapes or (recipe.sweeps and not design.targets_suffice):

@@ -246,3 +246,15 @@ def test_a_factored_head_freezes_exports_and_calibrates():
     labels = torch.distributions.Categorical(logits=model(ids := tokens(8, 8)) / 2).sample()
     calibrated = avp_fx.calibrate(avp_fx.transform(model), [(ids, labels)])
     assert 1.3 < float(model(ids).std() / calibrated(ids).mean.std()) < 3
+
+
+def test_words_that_read_no_noise_get_none():
+    def joined(self, ids):
+        return self.head(torch.cat([self.body(ids), self.table(ids)], -1))
+
+    model = Function(joined, body=Decoder(1), table=nn.Embedding(50, 8), head=nn.Linear(WIDTH + 8, WORDS))
+    model.head.weight.data[10:, :WIDTH] = 0
+    ids = tokens(2, 5)
+    result, true = avp_fx.transform(model, verify=False)(ids), tiled(model, ids, count=400).std(0)
+    assert result.std[..., 10:].max() < 1e-6
+    assert 0.85 < (result.std / true)[..., :10].median() < 1.15

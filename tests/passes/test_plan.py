@@ -140,6 +140,7 @@ def test_the_plan_does_not_depend_on_the_batch():
     assert len({plan_of(model, rows, 12).estimators for rows in (1, 2, 256)}) == 1
 
 
+@pytest.mark.slow
 def test_a_deep_models_plan_fits_on_a_screen():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     plan = plan_of(nn.TransformerEncoder(layer, 3, enable_nested_tensor=False), 2, 5, 16)

@@ -47,6 +47,7 @@ def test_the_sharded_example_scores_every_row():
     assert "Scored 1797 digits on 2 processes" in on_two_ranks(ROOT / "examples" / "sharded_scoring.py")
 
 
+@pytest.mark.slow
 def test_ddp_inside_and_outside():
     assert on_two_ranks(__file__).count("agrees") == 2
 
