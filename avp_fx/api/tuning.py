@@ -36,9 +36,9 @@ def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], pro
         _require_finite_outputs(program, calls)
         program.verify(calls[0].tensors)
         cache = net.cache
-        fitted_on, lessons = _in_tiles(net, program, calls)
+        fitted_on, taken = _in_tiles(net, program, calls)
         with own_generator(program.state.device, 0):
-            examples, tensors = _examples(fitted_on, lessons[0]), [list(x.tensors) for x in lessons]
+            examples, tensors = _examples(fitted_on, taken[0]), [list(x.tensors) for x in taken]
             found = Search(fitted_on.state, examples, tensors, progress).best()
         tuning = _stored(net.source, fitted_on.state, found)
         program.retune(tuning, calls[0].tensors)
@@ -99,10 +99,8 @@ def _captured(net: CapturingModule, given: Iterator[Call]) -> tuple[Propagator, 
         programs.setdefault(program := net.cache.latest, call)
         calls.append(call)
         examples = _examples(program, programs[program])
-        rows, size = (
-            rows + examples.rows(call.tensors),
-            size + sum(x.numel() * x.itemsize for x in call.tensors),
-        )
+        rows += examples.rows(call.tensors)
+        size += sum(x.numel() * x.itemsize for x in call.tensors)
         enough = rows >= effort.most_rows(program.state, examples.captured_rows)
         if enough or (size > _MOST_INPUT_BYTES and rows >= 2 * effort.LEAST_ROWS):
             break
@@ -136,9 +134,8 @@ def _in_tiles(
 
 def _runs(net: CapturingModule, call: Call) -> bool:
     args, kwargs = call.arguments(call.tensors, lambda mean, _: mean)
-    return not isinstance(
-        Interface(net).tried(args, parted(select_keywords(net.select), kwargs)[0]), Exception
-    )
+    outputs = Interface(net).tried(args, parted(select_keywords(net.select), kwargs)[0])
+    return not isinstance(outputs, Exception)
 
 
 def _examples(program: Propagator, like: Call) -> Examples:

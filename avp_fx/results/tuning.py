@@ -96,7 +96,7 @@ class Tuning(Stored, nn.Module):
         destination.update({prefix + name: x.clone() for name, x in self.tensors.items()})
 
     def _load_from_state_dict(self, *_: Any) -> None:
-        """`restored` has read them."""
+        """`restored_tuning` has read them."""
 
     def extra_repr(self) -> str:
         return UNTUNED if self.recipe is None else str(self.recipe)

@@ -80,12 +80,24 @@ def solve(state: Compilation, design: Design, given: Targets, longer: Targets | 
         )
         solving = replace(design, estimators=tuple(solver if x is own else x for x in design.estimators))
         fixed = state.prefix.module(*state.captured.weights(), *targets.example)
-        state.propagation._replace(design=solving).run(fixed).advance(design.body)
+        _advance(state.propagation._replace(design=solving).run(fixed))
         return solver.totals
 
     short = totals(given, True, {})
     if longer is not None and short:
         totals(given, True, {n: _mode_gain(short[n], long) for n, long in totals(longer, False, {}).items()})
+
+
+def _advance(run: Run) -> None:
+    """Nothing is read afterwards, so each node's columns go once its last user has run."""
+    graph = run.design.graph
+    for n in run.design.body:
+        run.advance([n])
+        for kept in (run.linear, run.sources, run.directions, run.shifts):
+            kept.clear()
+        for x in set(graph.nodes[n].operands):
+            if graph.users[x][-1] == n:
+                del run.beliefs[x]
 
 
 def _mode_gain(short: Sequence[float], long: Sequence[float]) -> float:

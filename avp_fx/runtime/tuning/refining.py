@@ -53,9 +53,8 @@ def loss(ours: Moments, true: Sampled, axis: int | None, usual: Sequence[float])
     total = total + _QUIET_WEIGHT * (error / ((std.detach() + true.std).square() / 4 + scale / 100)).mean()
     if axis is None or true.probs is None or true.contrast is None:
         return total
-    var = (true.probs * (1 - true.probs) * var).sum(axis, keepdim=True) - _between_classes(
-        ours, true.probs, axis
-    )
+    own = (true.probs * (1 - true.probs) * var).sum(axis, keepdim=True)
+    var = own - _between_classes(ours, true.probs, axis)
     scale = (true.contrast.square().mean() + usual[1]) / 2 + TINY
     contrast = (var.clamp_min(0) + 1e-4 * scale).sqrt()
     shift = apart - (true.probs * apart).sum(axis, keepdim=True)

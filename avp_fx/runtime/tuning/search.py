@@ -4,6 +4,7 @@ Effort is counted in multiply-adds, never in time, so the same inputs give the s
 """
 
 import copy
+import gc
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
@@ -112,9 +113,9 @@ class Search:
             closed_form.solve(state, design, *targets())
             judged = self._judged(self._refined(design) if recipe.context else _Lowered(state, design))
             measured[str(recipe)] = judged.measured()
-            if judged.replaces(baseline) and (
-                chosen is None or judged.worth_for_cost() > best.worth_for_cost()
-            ):
+            gc.collect()  # A graph is a cycle, and this one holds copies of the weights.
+            is_best = chosen is None or judged.worth_for_cost() > best.worth_for_cost()
+            if is_best and judged.replaces(baseline):
                 chosen, best = design, judged
         return Found(chosen, measured, targets()[1] is not None)
 
@@ -173,18 +174,17 @@ class Search:
 
         given = sampled({n for design in designs for n in fitted(design).shapes}, example)
         pools = {n for design in designs for n in fitted(design).pools}
+        longer = self._lengthened(example) if pools else None
+        return given, None if longer is None else sampled(pools, longer)
+
+    def _lengthened(self, example: Example) -> Example | None:
+        """Fewer rows, of which each holds several of these. None if the model takes no such rows."""
         longer = self._examples.stretched(example, _LONGEST_STRETCH)
-        # Each of its rows holds several of the others.
-        longer = self._examples.picked(
-            longer, slice(None, None, max(1, min(_LONGEST_STRETCH, self._examples.rows(longer) // 2)))
-        )
-        is_longer = any(
-            a.shape != b.shape
-            for a, b in zip(*(self._examples.picked(x, slice(1)) for x in (longer, example)), strict=True)
-        )
-        return given, sampled(pools, longer) if pools and is_longer and self._examples.is_valid(
-            longer
-        ) else None
+        if all(a.shape == b.shape for a, b in zip(longer, example, strict=True)):
+            return None
+        stride = max(1, min(_LONGEST_STRETCH, self._examples.rows(longer) // 2))
+        longer = self._examples.picked(longer, slice(None, None, stride))
+        return longer if self._examples.is_valid(longer) else None
 
     def _refined(self, design: Design) -> _Lowered:
         own, tensors = self._effort, refining.learnt(design, self._examples.rows(self._effort.groups[0]))
