@@ -24,7 +24,7 @@ _LEAST_STEP_WORK, _LEAST_POSITIONS = 3e8, 64
 _MOST_SOLVED_ENTRIES, _MOST_LESSON_ENTRIES = 2**25, 2**26
 # On fewer output entries, gradient descent learns the rows by heart. A vocabulary has too many
 # classes for so few rows, and which of them are in doubt shows only in columns.
-_LEAST_ENTRIES_TO_LEARN_FROM, _MOST_CLASSES_TO_LEARN = 2**12, 2**13
+_LEAST_ENTRIES_TO_LEARN_FROM, _MOST_CLASSES_TO_LEARN = 2**13, 2**13
 
 
 class Effort(NamedTuple):
