@@ -57,7 +57,8 @@ def sampled_moments(draw, total, at_once):
             for s, term in zip(sums, (apart, square, square * apart, square.square()), strict=True)
         ]
     a, b, c, d = sums
-    return centre + a, (b - a * a) * total / (total - 1), d - 4 * a * c + 6 * a * a * b - 3 * a**4
+    var = (b - a * a).clamp_min(0) * total / (total - 1)
+    return centre + a, var, d - 4 * a * c + 6 * a * a * b - 3 * a**4
 
 
 @dataclass
