@@ -46,6 +46,7 @@ def test_attention_dropout_is_kept():
     assert_same_as_transform(compiled(avp_fx.stochastic(model), True)(x), model, x)
 
 
+@pytest.mark.slow
 def test_a_recurrent_network():
     model = Function(
         lambda self, x: self.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, 2, batch_first=True, dropout=0.3)

@@ -109,6 +109,7 @@ def test_export_needs_an_earlier_capture():
         torch.export.export(avp_fx.transform(mlp(4, 8, 2)), (torch.randn(3, 4),))
 
 
+@pytest.mark.slow
 def test_inside_a_larger_compiled_model():
     def forward(self, x):
         result = self.net(x * 2)
