@@ -292,10 +292,12 @@ def scored(model, inputs, samples, **options):
     return score(main_output(avp_fx.transform(model, **options)(*inputs)), samples)
 
 
-SLOW = "efficientnet", "monai", "gpt2"
+TOO_LONG_FOR_CI = "efficientnet", "monai", "gpt2"
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in QUICK])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in TOO_LONG_FOR_CI)) for x in QUICK]
+)
 def test_a_trained_model_meets_a_bar_that_the_diagonal_misses(name):
     """The bars include the error of the 2,000 samples, which is 0.022 deviations."""
     build, error = QUICK[name]
