@@ -1,26 +1,23 @@
 """Runs a rewritten graph: compiled or not, a few rows at a time, and a large row in pieces."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from avp_fx.core import private
 from avp_fx.core.free_memory import free_memory
 from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.editing import value
-from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, sizes_of, split_at_entries
+from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, split_at_entries
 from avp_fx.passes.lower.pieces import in_pieces
 from avp_fx.passes.pipeline import Compilation
+from avp_fx.runtime.compiling import Run, executable
 
-Run = Callable[..., Sequence[Tensor]]
-
-# With a symbolic batch, Inductor would move the columns out of channels-last for each convolution.
-_INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm": True}
 # In chunks: glibc maps a larger tensor afresh each time, at a page fault a page.
 _LARGE = 2.5
 # In chunks: the faults of this much memory take as long as it does to rewrite a node for pieces.
@@ -135,27 +132,3 @@ class Runner:
             return [found[0] if axis is None else torch.cat(found, axis) for found, axis in results]
 
         return by_rows if pieces > 1 else lambda *inputs: each(*once(*inputs))
-
-
-def executable(module: fx.GraphModule, compiles: bool) -> Run:
-    if not compiles:
-        return private.forward_of(module)
-    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
-    varying = {place: axes for place, axes in enumerate(symbolic) if axes}
-    compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
-    seen: set[Any] = set()
-
-    def run(*inputs: Any) -> Sequence[Tensor]:
-        values = list(inputs)
-        for place in varying:
-            # A tensor of our own, as the mark would otherwise stay on the caller's.
-            values[place] = values[place].clone() if values[place].requires_grad else values[place].detach()
-            private.maybe_mark_dynamic(values[place], varying[place])
-        if (key := (torch.is_grad_enabled(), *(values[place].shape for place in varying))) in seen:
-            return compiled(*values)
-        seen.add(key)
-        with private.any_batch_size():
-            return compiled(*values)
-
-    return run

@@ -17,7 +17,8 @@ from avp_fx.passes.lower.sampling import for_sampling
 from avp_fx.passes.simplify.endings import Ending
 from avp_fx.results.result import Link, Moments
 from avp_fx.results.tally import Tallying
-from avp_fx.runtime.runner import chunk_bytes, executable
+from avp_fx.runtime.compiling import executable
+from avp_fx.runtime.runner import chunk_bytes
 
 # All samples of an output are kept up to this many entries. Beyond that they are tallied, and a few stay
 # to give `sample` its correlations.
