@@ -56,8 +56,15 @@ def mark(node: fx.Node) -> None:
     node.meta["random"] = node.op == "call_function" and (draws(node) or follows)
 
 
+def drop_unused(graph: fx.Graph) -> None:
+    """No operator of these graphs has an effect but its result."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output"):
+            graph.erase_node(node)
+
+
 def tidy(graph: fx.Graph) -> None:
-    graph.eliminate_dead_code(is_impure_node=lambda node: node.op in ("placeholder", "output"))
+    drop_unused(graph)
     for node in graph.nodes:
         mark(node)
     for node in reversed(graph.nodes):

@@ -140,7 +140,7 @@ def _narrow(state: Compilation) -> None:
 def _fold(state: Compilation) -> None:
     # Folding builds constants such as an identity matrix, whose size no batch changes.
     require = partial(require_memory, device=state.device, options=state.options)
-    state.module = fold_constants(state.module, state.captured.weights() if state.frozen else (), require)
+    fold_constants(state.module, state.captured.weights() if state.frozen else (), require)
 
 
 _MOVE_DROPOUT: list[tuple[str, Pass]] = [

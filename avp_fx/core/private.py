@@ -1,6 +1,7 @@
 """Every private or experimental PyTorch name that avp_fx relies on: the one file to check on an upgrade."""
 
 import contextlib
+import itertools
 import json
 import logging
 import operator
@@ -50,6 +51,8 @@ schema = operator.attrgetter("_schema")
 core_decompositions = cache(_core_aten_decompositions_post_autograd)
 graph_module = _LazyGraphModule  # which writes its Python code only if it is run
 any_autocast, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+in_a_transform = torch._C._are_functorch_transforms_active
+_node_numbers = itertools.count()
 _selecting, _selectors = threading.Lock(), [torch._C._select_conv_backend]
 _findable: WeakValueDictionary[int, Any] = WeakValueDictionary()
 found_by_id = _findable.__getitem__
@@ -63,6 +66,11 @@ def overloads(op: Operator) -> list[OpOverload]:
         return [op]
     every = [getattr(op, name) for name in op.overloads()]
     return [x for x in every if not x._schema.is_mutable and "Tensor" in str(x._schema.arguments[0].type)]
+
+
+def unwrapped_operator(function: Any) -> Any:
+    """Spares each call of an operator a frame of Python."""
+    return function._op if type(function) is OpOverload else function
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -113,12 +121,36 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def fake_twin(tensor: Any) -> Tensor:
-    """Another fake tensor with the same layout and notes, at none of the cost of an operator."""
-    with in_kernel_invocation_manager(tensor.fake_mode):
-        twin = FakeTensor(tensor.fake_mode, tensor, tensor.fake_device)
-    vars(twin).update({name: note for name, note in vars(tensor).items() if name == "avp_layout"})
-    return twin
+class FakeMould:
+    """Makes fake tensors with the layout of one, at none of the cost of an operator."""
+
+    def __init__(self, like: Any) -> None:
+        with in_kernel_invocation_manager(like.fake_mode):
+            self._first = FakeTensor(like.fake_mode, like, like.fake_device, requires_grad=False)
+        self._attributes = vars(self._first) | {"avp_mould": self}
+        self._settings = {"dispatch_device": True, "device_for_backend_keys": like.fake_device}
+
+    def __call__(self) -> Tensor:
+        # Above autograd, they would all share one count of writes.
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            made = Tensor._make_subclass(FakeTensor, self._first, False, **self._settings)
+        vars(made).update(self._attributes)
+        return made
+
+
+def fake_like(like: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    with torch._C.DisableTorchFunction(), in_kernel_invocation_manager(like.fake_mode):
+        blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(like.fake_mode, blank, like.fake_device)
+
+
+def add_node(graph: Any, target: Any, args: Any, kwargs: Any, op: str = "call_function") -> fx.Node:
+    """`Graph.create_node`, without the checks and the search for a name that are most of its time."""
+    name = f"n{next(_node_numbers)}n"
+    graph._insert(node := fx.Node(graph, name, op, target, args, kwargs))
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
 
 
 def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:

@@ -8,6 +8,8 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.passes.lower.batches import sizes_of
+from avp_fx.passes.lower.regions import with_regions
+from avp_fx.runtime.interpreting import interpreted
 
 Run = Callable[..., Sequence[Tensor]]
 
@@ -17,10 +19,11 @@ _INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm"
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:
     if not compiles:
-        return private.forward_of(module)
+        return interpreted(module)
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
     varying = {place: axes for place, axes in enumerate(symbolic) if axes}
+    module = with_regions(module, _region)
     compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
@@ -37,3 +40,7 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
             return compiled(*values)
 
     return run
+
+
+def _region(module: fx.GraphModule) -> Run:
+    return torch.compiler.nested_compile_region(private.forward_of(module))

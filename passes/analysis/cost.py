@@ -17,6 +17,7 @@ from avp_fx.rules.selecting import MAX_POOLS
 _CONVOLUTIONS = {aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d}
 _TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
 _PRODUCTS = {aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_ALL_PRODUCTS = _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.logsumexp, aten.adaptive_avg_pool2d, aten.avg_pool2d}
 _REDUCTIONS |= {op.overloadpacket for op in MAX_POOLS}
 # One node of these holds many products.
@@ -40,13 +41,14 @@ def entries(tensor: Tensor) -> int:
 
 
 def is_product(node: fx.Node) -> bool:
-    return family(node) in _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
+    return family(node) in _ALL_PRODUCTS
 
 
 def allocated(node: fx.Node) -> list[Tensor]:
     if node.op != "call_function" or storage_of(node) is not node:
         return []
-    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+    result = node.meta.get("val")
+    return [x for x in (result if isinstance(result, list | tuple) else [result]) if isinstance(x, Tensor)]
 
 
 def work(node: fx.Node) -> Work:

@@ -10,11 +10,11 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.passes.split_module import split_module
 
 from avp_fx.core import private
 from avp_fx.passes.analysis.dependence import Dependence
-from avp_fx.passes.editing import aten, copied, entry, value
+from avp_fx.passes.editing import aten, entry, value
+from avp_fx.passes.lower.parts import part_of, read_from_outside
 from avp_fx.passes.lower.prefix import Prefix
 
 _TAKE_SHAPES = {aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.expand.default}
@@ -71,21 +71,14 @@ def after_entries(graph: fx.Graph) -> list[fx.Node]:
 
 def split_at_entries(module: fx.GraphModule) -> tuple[fx.GraphModule, fx.GraphModule, list[int | None]]:
     """What does not depend on an `entry`; what does; and the marks of the values that pass between them."""
-    module = copied(module)
-    output = module.graph.output_node()
-    with module.graph.inserting_before(output):
-        # The second part then returns every result, and in order.
-        output.args = (module.graph.call_function(list, output.args),)
-    for node in module.graph.find_nodes(op="call_function", target=entry):
-        node.meta["mark"] = node.args[1]
-    later = {*after_entries(module.graph), *output.args}
-    once = split_module(module, module, lambda node: int(node in later), keep_original_order=True)
-    (call,) = once.graph.find_nodes(op="call_module", target="submod_1")
-    once.graph.output_node().args = (list(call.args),)
-    once.graph.erase_node(call)
-    once.recompile()
-    each: Any = once.submod_1
-    return once, each, [node.meta.get("mark") for node in each.graph.find_nodes(op="placeholder")]
+    graph = module.graph
+    *later, output = after_entries(graph)
+    results: Any = output.args[0]
+    passed, inside = read_from_outside(dict.fromkeys([*later, output])), set(later)
+    earlier = (node for node in graph.nodes if node.op not in ("placeholder", "output") and node not in inside)
+    once = part_of(module, graph.find_nodes(op="placeholder"), earlier, passed)
+    marks: Any = [node.args[1] if node.target is entry else None for node in passed]
+    return once, part_of(module, passed, later, results), marks
 
 
 def batch_of(module: fx.GraphModule) -> sympy.Symbol | None:

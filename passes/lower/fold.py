@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from avp_fx.core import private
 from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.analysis.cost import entries
 from avp_fx.passes.analysis.memory import Footprint
-from avp_fx.passes.editing import copied
+from avp_fx.passes.editing import drop_unused
 
 # A larger value is cheaper to rebuild than to keep, unless it is no larger than what it came from.
 _MOST_BYTES = 2**23
@@ -20,13 +19,12 @@ _MOST_PROBE_BYTES = 2**26
 
 def fold_constants(
     module: fx.GraphModule, frozen: Sequence[Tensor], require: Callable[[int], None] = lambda _: None
-) -> fx.GraphModule:
-    """`frozen` gives the values of the first inputs; the result no longer takes those.
+) -> None:
+    """`frozen` gives the values of the first inputs; `module` then no longer takes those.
 
     `require` is told the bytes that this will take, before they are taken.
     """
-    folded = copied(module)
-    graph = folded.graph
+    graph = module.graph
     known: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), frozen, strict=False))
     given, constant = set(known), set(known)
     for node in graph.nodes:
@@ -44,7 +42,7 @@ def fold_constants(
         elif node in run:
             run.update(node.all_input_nodes)
         evaluated.update(node.all_input_nodes if node in evaluated else ())
-    interpreter = fx.Interpreter(folded)
+    interpreter = fx.Interpreter(module)
     interpreter.env = known
     steps = [node for node in graph.nodes if node in evaluated and node not in given]
     require(Footprint(steps).at({})[0])
@@ -53,15 +51,15 @@ def fold_constants(
         for node in steps:
             known[node] = interpreter.run_node(node)
             known.update((x, None) for x in node.all_input_nodes if last_use.get(x) is node)
+    first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in kept:
         name = f"constant_{node.name}"
-        folded.register_buffer(name, known[node], persistent=False)
-        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+        module.register_buffer(name, known[node], persistent=False)
+        with graph.inserting_before(first):
             node.replace_all_uses_with(graph.get_attr(name), propagate_meta=True)
-    graph.eliminate_dead_code()
+    drop_unused(graph)
     for node in given:
         graph.erase_node(node)
-    return private.graph_module(folded, graph)
 
 
 def _worth_storing(node: fx.Node) -> bool:

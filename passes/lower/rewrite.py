@@ -19,7 +19,7 @@ from avp_fx.estimators.linearization import Linearization
 from avp_fx.estimators.run import Run
 from avp_fx.passes.analysis.binding import Bound, applied
 from avp_fx.passes.analysis.dependence import Dependence, shape_of
-from avp_fx.passes.editing import aten, copied, is_random, share_repeats, storage_of, value
+from avp_fx.passes.editing import aten, copied, drop_unused, is_random, storage_of, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import mark_entries
 from avp_fx.passes.lower.prefix import Prefix
@@ -118,20 +118,13 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
     graph, output = module.graph, module.graph.output_node()
     fixed: Any = output.args[0]
     examples = kernels.use_channels_last(graph, fixed)
-    body = record(run, examples, value(propagation.facts.nodes[0]), kernels.LOWERINGS)
-    share_repeats(body.graph)
-
     with graph.inserting_before(output):
         entries = mark_entries(propagation.prefix, propagation.facts, fixed)
-        for node in body.graph.find_nodes(op="get_attr"):
-            module.register_buffer(f"body{node.target}", getattr(body, str(node.target)))
-            node.target = f"body{node.target}"
-        inputs = body.graph.find_nodes(op="placeholder")
-        results: Any = graph.graph_copy(body.graph, dict(zip(inputs, entries, strict=True)))
+        results = record(run, examples, entries, value(propagation.facts.nodes[0]), kernels.LOWERINGS)
         kernels.free_layouts(graph)
         pairs = zip(results, is_weight, strict=True)
         output.args = ([_owned(_applied(snapshot, x) if shared else x) for x, shared in pairs],)
-    graph.eliminate_dead_code()
+    drop_unused(graph)
     return module, specs[0]
 
 

@@ -1,0 +1,161 @@
+"""Finds the stretches of a lowered graph that repeat, so that the compiler sees each of them once.
+
+The graph is read as a word, with a letter for each stretch from one product to the next, since nothing
+fuses across a product. A stack of like layers is then a syllable that comes several times in a row: once
+for the forward pass, once for the sweeps, and so on.
+"""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from avp_fx.core import private
+from avp_fx.core.probes import COLUMNS
+from avp_fx.passes.analysis.cost import is_product
+from avp_fx.passes.lower.axes import TOTALS
+from avp_fx.passes.lower.batches import sizes_of
+from avp_fx.passes.lower.cuts import type_of
+from avp_fx.passes.lower.parts import part_of, read_from_outside
+
+# Compiling a region, and each call of it, cost about as much as so many nodes.
+_REGION_COST, _CALL_COST = 200, 20
+_TAKEN = chr(0)
+
+
+class Use(NamedTuple):
+    """One place where a region stands."""
+
+    nodes: Sequence[fx.Node]
+    body: Sequence[fx.Node]
+    """The same, with the views that they read. A region takes and returns whole tensors."""
+    inputs: Sequence[fx.Node]
+
+
+def repeats(graph: fx.Graph) -> list[list[Use]]:
+    """For each region: its uses, whose bodies differ only in their inputs."""
+    hoisted, stretches = _hoisted(graph), [list[fx.Node]()]
+    for node in graph.nodes:
+        if node not in hoisted and node.op != "output" and not _is_view(node):
+            stretches += [[]] if is_product(node) else []
+            stretches[-1].append(node)
+            stretches += [[]] if node.target in TOTALS else []
+    stretches = list(filter(None, stretches))
+    letters: dict[Any, str] = {}
+    word = "".join(letters.setdefault(tuple(map(_outline, x)), chr(1 + len(letters))) for x in stretches)
+    alike: dict[Any, list[Use]] = defaultdict(list)
+    for start, stop in _syllables(word, [*map(len, stretches)]):
+        use = _use([node for stretch in stretches[start:stop] for node in stretch])
+        alike[_wiring(use)].append(use)
+    return [uses for uses in alike.values() if _saving(len(uses), len(uses[0].nodes)) > 0]
+
+
+def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
+    """A module in which each repeated stretch is a call of one function, which is made of its graph."""
+    calls: dict[fx.Node, tuple[Any, Use, list[int]]] = {}
+    inside: set[fx.Node] = set()
+    for uses in repeats(module.graph):
+        places = sorted({place for use in uses for place in _read_later(use)})
+        first = uses[0]
+        if all(isinstance(x.meta.get("val"), Tensor) for x in (*(first.nodes[place] for place in places),)):
+            function = as_function(part_of(module, first.inputs, first.body, [first.nodes[p] for p in places]))
+            calls.update((use.nodes[0], (function, use, places)) for use in uses)
+            inside.update(node for use in uses for node in use.nodes)
+    if not calls:
+        return module
+    graph, copies, hoisted = fx.Graph(), dict[fx.Node, fx.Node](), _hoisted(module.graph)
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copy)
+        return copies[node]
+
+    for node in module.graph.nodes:
+        if node in calls:
+            function, use, places = calls[node]
+            call = graph.call_function(function, tuple(map(copy, use.inputs)))
+            for index, place in enumerate(places):
+                copies[use.nodes[place]] = graph.call_function(operator.getitem, (call, index))
+        elif node.op == "placeholder" or not (node in inside or node in hoisted or _is_view(node)):
+            copy(node)
+    return private.graph_module(module, graph)
+
+
+def _hoisted(graph: fx.Graph) -> set[fx.Node]:
+    """What stays outside all regions: the inputs and constants, their sizes, and each layer's own probes."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_number = not isinstance(node.meta.get("val"), Tensor | list | tuple) and node.op != "output"
+        is_given = node.op in ("placeholder", "get_attr")
+        if is_given or ((is_number or node.target is COLUMNS) and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _is_view(node: Any) -> bool:
+    return getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False)
+
+
+def _outline(node: fx.Node) -> Any:
+    example = node.meta.get("val")
+    return node.target, *((type_of(node), *sizes_of(example)) if isinstance(example, Tensor) else ())
+
+
+def _saving(count: int, nodes: int) -> int:
+    return (count - 1) * nodes - _REGION_COST - count * _CALL_COST
+
+
+def _syllables(word: str, weights: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The spans of the repeats that are worth a region. No two overlap."""
+    before = [0, *accumulate(weights)]
+    while True:
+        found = ((word.count(x), before[at + len(x)] - before[at], x) for x, at in _repeated(word).items())
+        # The most frequent come first, or a longer one would leave their odd uses to be compiled again.
+        ranked = ((_saving(count, nodes) / (nodes + _REGION_COST), x) for count, nodes, x in found)
+        gain, syllable = max(ranked, default=(0, ""))
+        if gain <= 0:
+            return
+        yield from (match.span() for match in re.finditer(re.escape(syllable), word))
+        word = word.replace(syllable, _TAKEN * len(syllable))
+
+
+def _repeated(word: str) -> dict[str, int]:
+    """The syllables that come again, each as long as it can be, with a place where it starts."""
+    starts = sorted((at for at in range(len(word)) if word[at] != _TAKEN), key=lambda at: word[at:])
+    pairs = ((a, b, abs(a - b)) for a, b in pairwise(starts))
+    found = {commonprefix([word[a : a + gap], word[b : b + gap]]).partition(_TAKEN)[0]: a for a, b, gap in pairs}
+    return {syllable: at for syllable, at in found.items() if syllable}
+
+
+def _use(nodes: Sequence[fx.Node]) -> Use:
+    body: dict[fx.Node, None] = {}
+
+    def add(node: fx.Node) -> None:
+        for x in node.all_input_nodes:
+            if x not in body and _is_view(x):
+                add(x)
+        body[node] = None
+
+    for node in nodes:
+        add(node)
+    return Use(nodes, list(body), read_from_outside(body))
+
+
+def _wiring(use: Use) -> Any:
+    places = {node: place for place, node in enumerate((*use.inputs, *use.body))}
+    calls = ((x.target, repr(fx.node.map_arg((x.args, x.kwargs), lambda y: {places[y]}))) for x in use.body)
+    return *(_outline(x)[1:] for x in use.inputs), *calls
+
+
+def _read_later(use: Use) -> Iterator[int]:
+    own = set(use.nodes)
+
+    def is_read(node: fx.Node) -> bool:
+        return any(is_read(user) if _is_view(user) else user not in own for user in node.users)
+
+    return (place for place, node in enumerate(use.nodes) if is_read(node))
