@@ -4,9 +4,30 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from avp_fx.core.private import hint
+from avp_fx.core.private import expression, hint
 
 Map = Callable[..., Tensor]
+
+
+def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
+    """For every input that a trace accepts. It records no assumption."""
+    return len(first) == len(second) and all(
+        a == b if isinstance(a, int) and isinstance(b, int) else expression(a) == expression(b)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """This and the next two spare a trace the operator where it would change nothing."""
+    return tensor if same_sizes(tensor.shape, shape) else tensor.expand(*shape)
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if same_sizes(tensor.shape, shape) else tensor.reshape(shape)
+
+
+def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor if list(order) == list(range(tensor.ndim)) else tensor.permute(list(order))
 
 
 def stored_axes(tensor: Tensor) -> list[int]:
@@ -26,7 +47,7 @@ def memory_order(like: Tensor, ndim: int) -> list[int] | None:
 
 def restored(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """Undoes `permute(order)`."""
-    return tensor.permute([order.index(axis) for axis in range(len(order))])
+    return permuted(tensor, [order.index(axis) for axis in range(len(order))])
 
 
 def stored_like(tensor: Tensor, like: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from avp_fx.core.layout import expanded, permuted, reshaped, restored
 from avp_fx.core.private import hint
 
 
@@ -41,29 +42,29 @@ class Rows:
     def gather(self, tensor: Tensor, any_order: bool = False) -> Tensor:
         """From (*lead, *shape) to (*lead, *rows, block size). `any_order` leaves the block as in memory."""
         lead = tensor.shape[: tensor.ndim - len(self.parts)]
-        split = tensor.expand(*lead, *self.shape).reshape(*lead, *self._split)
-        ordered = split.movedim(*self._places(len(lead)))
-        front = len(lead) + len(self.positions)
+        split = reshaped(expanded(tensor, [*lead, *self.shape]), [*lead, *self._split])
+        order, front = self._order(len(lead)), len(lead) + len(self.positions)
         if any_order:
-            by_stride = sorted(range(front, ordered.ndim), key=lambda axis: -hint(ordered.stride(axis)))
-            ordered = ordered.permute(*range(front), *by_stride)
-        return ordered.reshape(*ordered.shape[:front], math.prod(self.block))
+            order[front:] = sorted(order[front:], key=lambda axis: -hint(split.stride(axis)))
+        ordered = permuted(split, order)
+        return reshaped(ordered, [*ordered.shape[:front], math.prod(self.block)])
 
     def scatter(self, tensor: Tensor) -> Tensor:
         """The inverse of `gather`. The rows, or the block, may have size 1: the result then broadcasts."""
         *front, entries = tensor.shape
         lead = front[: len(front) - len(self.positions)]
         block = [1] * len(self.block) if isinstance(entries, int) and entries == 1 else self.block
-        split = tensor.reshape([*front, *block]).movedim(*self._places(len(lead))[::-1])
+        split = restored(reshaped(tensor, [*front, *block]), self._order(len(lead)))
         if len(self._split) == len(self.parts):
             return split
-        return split.expand(*lead, *self._split).reshape(*lead, *self.shape)
+        return expanded(split, [*lead, *self._split]).reshape(*lead, *self.shape)
 
     def tile(self, columns: Tensor) -> Tensor:
         """Columns (*lead, block size) as deviations that are the same in each row."""
         *lead, entries = columns.shape
-        return self.scatter(columns.reshape(*lead, *[1] * len(self.positions), entries))
+        return self.scatter(reshaped(columns, [*lead, *[1] * len(self.positions), entries]))
 
-    def _places(self, lead: int) -> tuple[list[int], list[int]]:
-        """Of the row indices, after `lead` axes: among the parts, and once gathered."""
-        return [lead + place for place in self.positions], list(range(lead, lead + len(self.positions)))
+    def _order(self, lead: int) -> list[int]:
+        """The permutation that brings the row indices in front of the block, after `lead` axes."""
+        block = (place for place in range(len(self._split)) if place not in self.positions)
+        return [*range(lead), *(lead + place for place in (*self.positions, *block))]

@@ -22,6 +22,7 @@ from avp_fx.passes.analysis.dependence import Dependence, shape_of
 from avp_fx.passes.editing import aten, copied, is_random, share_repeats, storage_of, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import mark_entries
+from avp_fx.passes.lower.idle import drop_idle_operators
 from avp_fx.passes.lower.prefix import Prefix
 from avp_fx.passes.lower.record import record
 from avp_fx.passes.simplify.endings import Ending
@@ -119,6 +120,7 @@ def rewrite(propagation: Propagation) -> tuple[fx.GraphModule, Any]:
     fixed: Any = output.args[0]
     examples = kernels.use_channels_last(graph, fixed)
     body = record(run, examples, value(propagation.facts.nodes[0]), kernels.LOWERINGS)
+    drop_idle_operators(body.graph)
     share_repeats(body.graph)
 
     with graph.inserting_before(output):
