@@ -33,7 +33,7 @@ def density(z: Tensor) -> Tensor:
 
 def cumulative(z: Tensor) -> Tensor:
     """Four times as fast as `upper_tail`, but it rounds the far tail to zero."""
-    return 0.5 + 0.5 * torch.erf(z * 0.5**0.5)
+    return torch.rsub(torch.erf(z * 0.5**0.5), 0.5, alpha=-0.5)
 
 
 def upper_tail(z: Tensor) -> Tensor:
@@ -129,15 +129,41 @@ def gelu(mean: Tensor, var: Tensor) -> Matched:
     """x Φ(x). The fresh variance is Σₖ vᵏ (E f⁽ᵏ⁾)² / k!, whose terms have closed forms."""
     inverse = (1 + var).rsqrt()
     z = (mean * inverse).clamp(-12, 12)
-    cdf, pdf, square, narrow = cumulative(z), density(z), z * z, inverse * inverse
-    share = var * narrow
-    second = 1 - narrow * (square - 1)
-    third = z * (1 - narrow * (square - 3))
-    fourth = (square - 1) - narrow * (square * (square - 6) + 3)
-    series = second.square() / 2 + share * (third.square() / 6 + share * fourth.square() / 24)
+    cdf, square, narrow = cumulative(z), z * z, inverse * inverse
+    pdf, share = (square * -0.5).exp() * (2 * math.pi) ** -0.5, var * narrow
+    # Up to sign and a common factor, these are E f″, E f‴ and E f⁗.
+    second = (1 + narrow).addcmul(narrow, square, value=-1)
+    third = z * second.add(narrow, alpha=2)
+    fourth = torch.rsub(narrow, -1, alpha=3).addcmul(square, second.add(narrow, alpha=5))
+    series = second.square().addcmul(
+        share, third.square().addcmul(share, fourth.square(), value=1 / 4), value=1 / 3
+    )
     # The terms left out matter only as f nears a ReLU, where they come to about a twentieth.
-    fresh = var * share * pdf.square() * series * (1 + 0.06 * share**3)
-    return mean * cdf + var * inverse * pdf, cdf + z * narrow * pdf, fresh
+    lift = var * inverse * pdf
+    fresh = lift.square() * series * torch.rsub(share**3, 0.5, alpha=-0.03)
+    return lift.addcmul(mean, cdf), cdf.addcmul(z * narrow, pdf), fresh
+
+
+def logistic(mean: Tensor, var: Tensor) -> Matched:
+    """The sigmoid σ, without a grid. Its mean and deviation are out by about 2 % of the deviation.
+
+    Noise moves the logit of E σ toward zero by (v / 2) tanh(a μ). That is exact far out, where σ is an
+    exponential. At μ = 0, a gives the true slope: to first order for small v, and a probit's for large v.
+    Then E σ′ is the derivative of that by μ, and Var σ = E σ (1 − E σ) − E σ′.
+    """
+    rate = (var + 2.04).add((var + 1.5).sqrt(), alpha=1.6).reciprocal()
+    turn = (2 * rate * mean).tanh()
+    chance = mean.addcmul(var, turn, value=-0.5).sigmoid()
+    most, lost = chance.addcmul(chance, chance, value=-1), rate * var * (1 - turn.square())
+    slope = most.addcmul(most, lost, value=-1)
+    # No part of σ bends more than an exponential does. That bound also keeps a small variance exact.
+    square, capped = slope.square(), var.clamp_max(30)
+    bound = capped.expm1() - capped
+    return (
+        chance,
+        slope,
+        torch.minimum((most * lost).addcmul(square, var, value=-1), square * bound).clamp_min(0),
+    )
 
 
 def stepped(mean: Tensor, var: Tensor) -> Matched:

@@ -63,7 +63,7 @@ class Jump:
 
     def rest_given(self, values: Tensor, rest: Tensor) -> Tensor:
         """The other noise's variance at these values of the mask. A dropped entry loses its noise too."""
-        return rest + torch.minimum(self.masked, rest) * (values * self.gain).clamp_min(-1)
+        return rest.addcmul(torch.minimum(self.masked, rest), (values * self.gain).clamp_min(-1))
 
 
 class Lean(NamedTuple):
@@ -89,6 +89,8 @@ class Belief:
     jump: Jump | None = None
     """Counted in the pieces above, which do not tell its shape."""
     lean: Lean | None = None
+    for_mean_only: bool = False
+    """Whether the steps that read it are asked for nothing but their means."""
 
     @cached_property
     def var(self) -> Tensor:
@@ -103,7 +105,11 @@ class Belief:
         return _total(part.variance(push) for part in self.parts.values())
 
     def zeros(self, *lead: int) -> Tensor:
-        return self.mean.new_zeros(()).expand(*lead, *self.mean.shape)
+        return self._zero.expand(*lead, *self.mean.shape)
+
+    @cached_property
+    def _zero(self) -> Tensor:
+        return self.mean.new_zeros(())
 
     def with_part(self, name: str, part: Part, **changes: Any) -> "Belief":
         return replace(self, parts={**self.parts, name: part}, **changes)

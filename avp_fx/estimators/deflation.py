@@ -122,7 +122,7 @@ def _of_the_tail(run: Run) -> tuple[Tensor | float, Tensor | float]:
         if (source := run.sources.get(key := SourceKey(n, False))) is not None:
             rows = _by_token(run, n)
             jacobian = rows.gather(cotangent * root(source.var)).movedim(0, -1)
-            probes = rows.gather(source.arranged(run.directions[key])[:, 0]).movedim(0, -2)
+            probes = rows.gather(source.arranged(run.directions[key]())[:, 0]).movedim(0, -2)
             var = var + jacobian.square().sum(-2)[None]
             columns = columns + coarsely(torch.matmul, probes, jacobian).movedim(-2, 0)
     return var, columns
@@ -152,14 +152,14 @@ def _leading(sketch: Tensor) -> Tensor:
 def _times_covariance(run: Run, directions: Tensor) -> Tensor:
     """Σ q, for the sources before the tail."""
     cotangents, tail = dict(pulled_back(run, _parted(run, directions))), _tail(run.design)
-    tangents: dict[int, Tensor] = {}
+    tangents: dict[int, Tensor] = {}  # all coarse
     for n, linear in run.linear.items():
-        given = [coarse(tangents[x]) for x in run.design.graph.nodes[n].operands]
-        tangent = linear.push(*given) if given else run.beliefs[n].zeros(directions.shape[0])
+        given = [tangents[x] for x in run.design.graph.nodes[n].operands]
+        tangent = linear.push(*given) if given else coarse(run.beliefs[n].zeros(directions.shape[0]))
         if n not in tail.places and (source := run.sources.get(SourceKey(n, False))) is not None:
-            tangent = tangent + coarse(cotangents[n]) * source.var
-        tangents[n] = fine(tangent)
-    return _joined(run, tangents)
+            tangent = tangent.addcmul(coarse(cotangents[n]), source.var)
+        tangents[n] = tangent
+    return _joined(run, {n: fine(tangents[n]) for n in run.design.graph.outputs})
 
 
 def _deflated(sketch: Tensor, directions: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -72,9 +72,10 @@ class ExactColumns(Estimator):
 
     def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:
         source, like = run.sources[key], belief.mean
-        earlier = (x.shape[0] for other, x in reversed(run.directions.items()) if other in self.sources)
+        earlier = (x().shape[0] for other, x in reversed(run.directions.items()) if other in self.sources)
         identity = torch.eye(math.prod(source.block), dtype=like.dtype, device=like.device)
-        directions = run.directions[key] = F.pad(identity, [0, 0, next(earlier, self.taken), 0])
+        directions = F.pad(identity, [0, 0, next(earlier, self.taken), 0])
+        run.directions[key] = lambda: directions
         columns = source.response(stored_like(source.arranged(directions), like))
         if self.name in belief.parts:
             columns = _padded(belief, directions.shape[0]) + columns

@@ -50,7 +50,7 @@ def _through(
         # A later branch may undo the jump, so it keeps only its term's regression coefficient.
         term = linear.spread(*alone(operands, place, operands[place].var))
         excess = own.var - linear.spread(*(x.var for x in operands))
-        loading = loading * (1 + excess / (2 * term + TINY)).clamp(0, 1)
+        loading = loading * torch.rsub(excess / (term + TINY), 1, alpha=-0.5).clamp(0, 1)
     return replace(jump, loading=loading, masked=masked, is_whole=jump.is_whole and len(operands) == 1)
 
 

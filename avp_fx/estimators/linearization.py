@@ -10,11 +10,27 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from avp_fx.core.layout import Map
+from avp_fx.core.layout import Map, expanded
 from avp_fx.core.masked_layer import Window
 from avp_fx.core.numerics import unless_rounding
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.belief import Jump
+
+
+@dataclass(frozen=True)
+class Transposable:
+    """A `push` that knows its transpose. Autograd finds any other's, at twice the operators."""
+
+    push: Map
+    pull: Callable[[Tensor], Tensor | tuple[Tensor, ...]]
+    """From a cotangent of the output to one for each operand, in that operand's shape."""
+
+    def __call__(self, *deviations: Tensor) -> Tensor:
+        return self.push(*deviations)
+
+
+def symmetric(push: Map) -> Transposable:
+    return Transposable(push, push)
 
 
 @dataclass(frozen=True)
@@ -56,16 +72,16 @@ class Conditioning:
         if linear.noise is None:
             return linear
         count = next((shift.shape[0] for shift in self.shifts.values()), 1)
-        mean, noise = (part.expand(count, *rows.shape) for part in (linear.mean, linear.noise))
+        mean, noise = (expanded(part, [count, *rows.shape]) for part in (linear.mean, linear.noise))
         if n not in self.shifts:
             return replace(linear, mean=mean, noise=noise)
-        given = replace(linear, mean=mean + noise * self.shifts[n], noise=noise)
         if linear.gain is None:
-            return given
+            return replace(linear, mean=mean.addcmul(noise, self.shifts[n]), noise=noise)
         slope = 1 + linear.gain * self.shifts[n]
         if self.weights is not None:
             slope = unless_rounding(slope, 1.0)
+        push = symmetric(lambda d: d * slope)
         given = replace(
-            given, mean=mean * slope, push=lambda d: d * slope, spread=lambda v: v * slope.square()
+            linear, mean=mean * slope, noise=noise, push=push, spread=lambda v: v * slope.square()
         )
         return given if self.weights is None else replace(given, noise=None, fresh=None)

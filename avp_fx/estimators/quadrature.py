@@ -75,7 +75,13 @@ class Quadrature(Estimator):
         for n, belief in run.beliefs.items():
             node, rows = run.design.graph.nodes[n], run.rows(n)
             means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
-            sides[n] = rule.given(belief, means + run.shifts[n] if n in run.shifts else means, rows)
+            means = means + run.shifts[n] if n in run.shifts else means
+            # No other kind of step has a mean that depends on its operands' covariance.
+            is_read = any(
+                run.design.graph.nodes[user].kind == "nonlinear" for user in run.design.graph.users[n]
+            )
+            side = rule.given(belief, means, rows) if is_read else replace(belief, mean=means)
+            sides[n] = replace(side, for_mean_only=True)
             if node.kind == "nonlinear" and (fresh := run.linear[n].fresh) is not None:
                 operands = [(run.beliefs[x], sides[x]) for x in node.operands]
                 covariance = covariance - _counted_twice(fresh, operands, run.cotangents[n], rows)
@@ -97,7 +103,8 @@ class _GaussRule(NamedTuple):
 
     sides: Conditioning
     weights: Tensor
-    gap: Tensor
+    per_gap: Tensor
+    """One over the distance between the points."""
     loading: Tensor
     """The outputs' linear response to t."""
     seen: Mapping[str, Tensor]
@@ -106,9 +113,11 @@ class _GaussRule(NamedTuple):
     def given(self, whole: Belief, means: Tensor, rows: Rows) -> Belief:
         """A node's belief on the two sides: their `means`, and the first pass's covariance less t's part."""
         # A masked entry is −∞ on both sides.
-        slope, diagonal = (means[1:] - means[:1]).nan_to_num(0) * rows.scatter(1 / self.gap), whole.diagonal
+        slope, diagonal = (means[1:] - means[:1]).nan_to_num(0) * rows.scatter(self.per_gap), whole.diagonal
         if diagonal is not None and whole.held() is None:
-            diagonal = torch.maximum(diagonal - slope.square(), diagonal * heuristics.LEAST_SHARE_LEFT)
+            diagonal = torch.maximum(
+                diagonal.addcmul(slope, slope, value=-1), diagonal * heuristics.LEAST_SHARE_LEFT
+            )
         side = replace(whole, mean=means, diagonal=diagonal)
         for name, part in whole.parts.items():
             if name in self.seen:
@@ -149,22 +158,24 @@ def _gauss_rule(run: Run) -> _GaussRule:
     scale = 1 / root(_total(pull.square() for pull in pulls.values()))
     unit = {n: pull * scale for n, pull in pulls.items()}
     skews: dict[int, Any] = {n: _skew(gain, variables[n]) for n, gain in gains.items()}
-    third = _total(skews[n] * u**3 for n, u in unit.items())
+    leans, squares = {n: skews[n] * u for n, u in unit.items()}, {n: u.square() for n, u in unit.items()}
+    third = _total(leans[n] * squares[n] for n in unit)
     excess = {n: 0 if gain is None else skews[n] ** 2 - 2 for n, gain in gains.items()}
-    fourth = 3 + _total(excess[n] * u.square().square() for n, u in unit.items())
+    fourth = 3 + _total(excess[n] * squares[n].square() for n in unit)
 
     span = (fourth - third.square()).clamp_min(1 + 1e-4)
     reach = (third.square() / 4 + span).sqrt()
     points = torch.cat([third / 2 - reach, third / 2 + reach])
-    shifts = {n: variables[n].scatter(u * (points + skews[n] * u - third)) for n, u in unit.items()}
+    offsets = points - third
+    shifts = {n: variables[n].scatter(u * (offsets + leans[n])) for n, u in unit.items()}
     seen: dict[str, Tensor] = {}
     for key, directions in run.directions.items():
         if key.is_site and key.node in unit:
             name = run.design.trackers[key].name
-            own = (unit[key.node] @ directions.T).movedim(-1, 0)[..., None]
+            own = (unit[key.node] @ directions().T).movedim(-1, 0)[..., None]
             seen[name] = own + with_columns(seen[name], own.shape[0]) if name in seen else own
     loading = _total(run.sensitivities[n] * u for n, u in unit.items())[..., 0].movedim(0, -1)
-    return _GaussRule(Conditioning(shifts), 1 / (2 * reach * points.abs()), 2 * reach, loading, seen)
+    return _GaussRule(Conditioning(shifts), 1 / (2 * reach * points.abs()), 0.5 / reach, loading, seen)
 
 
 def _skew(gain: Tensor | None, variables: Rows) -> Tensor | float:

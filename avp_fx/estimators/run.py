@@ -13,7 +13,7 @@ from avp_fx.core.rows import Rows
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.jumps import with_heaviest_jump
 from avp_fx.estimators.leaning import with_lean
-from avp_fx.estimators.linearization import Conditioning, Linearization
+from avp_fx.estimators.linearization import Conditioning, Linearization, Transposable
 from avp_fx.estimators.source import Source
 from avp_fx.estimators.third_cumulant import measure_columns
 
@@ -51,8 +51,8 @@ class Run:
     beliefs: dict[int, Belief] = field(default_factory=dict)
     linear: dict[int, Linearization] = field(default_factory=dict)
     sources: dict[SourceKey, Source] = field(default_factory=dict)
-    directions: dict[SourceKey, Tensor] = field(default_factory=dict)
-    """For a source with columns: the value of each of its variables in each of them."""
+    directions: dict[SourceKey, Callable[[], Tensor]] = field(default_factory=dict)
+    """For a source with columns: makes the value of each of its variables in each of them."""
     cotangents: dict[int, Tensor] = field(default_factory=dict)
     """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
     sensitivities: dict[int, Tensor] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Run:
             site = Source(linear.noise.square(), rows, linear.noise[None], node.shared)
             belief = self._admitted(SourceKey(n, True), site, belief)
         elif linear.noise is not None:
-            fresh = plus(fresh, linear.noise.square())
+            fresh = linear.noise.square() if fresh is None else fresh.addcmul(linear.noise, linear.noise)
         if n in self.design.demand.certain:
             return belief
         if fresh is None or n in self.design.demand.postponed:
@@ -122,7 +122,9 @@ class Run:
 
     def pulled(self, n: int, cotangent: Tensor, lead: tuple[int, ...] = ()) -> tuple[Tensor, ...]:
         """The transpose of node `n`'s `push`, for a cotangent with these leading sizes."""
-        means = (self.beliefs[x].mean for x in self.design.graph.nodes[n].operands)
+        means = [self.beliefs[x].mean for x in self.design.graph.nodes[n].operands]
+        if means and isinstance(push := self.linear[n].push, Transposable):
+            return (parts,) if isinstance(parts := push.pull(cotangent), Tensor) else parts
         # Nothing reads the forward half of this, so it is pruned from the traced graph.
         origins = [mean.new_empty(*lead, *mean.shape) for mean in means]
         return torch.func.vjp(self.linear[n].push, *origins)[1](cotangent) if origins else ()

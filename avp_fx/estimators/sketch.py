@@ -14,6 +14,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.correlation import Estimate
-from avp_fx.core.layout import Map, batched
+from avp_fx.core.layout import Map, batched, expanded
 from avp_fx.core.numerics import TINY, root
 from avp_fx.core.precision import coarse, coarsely, fine
 from avp_fx.core.probes import probes
@@ -130,9 +131,9 @@ class Sketch(Estimator):
 
     def admit(self, run: Run, key: SourceKey, belief: Belief) -> Belief:
         source, salt = run.sources[key], 2 * key.node + key.is_site
-        run.directions[key] = probes(source.block, self.rank, salt, belief.mean)
-        columns = source.probed(self.rank, salt, belief.mean)
-        columns = belief.parts[self.name].columns + columns if self.name in belief.parts else columns
+        run.directions[key] = partial(probes, source.block, self.rank, salt, belief.mean)
+        earlier = belief.parts[self.name].columns if self.name in belief.parts else None
+        columns = source.probed(self.rank, salt, belief.mean, earlier)
         pooling, corrects = run.design.graph.nodes[key.node].pooling, key.node in run.design.demand.corrected
         return super().admit(run, key, belief).with_part(self.name, _Probed(pooling, corrects, fine(columns)))
 
@@ -191,9 +192,9 @@ def _rescaled(diagonal: Tensor, sketch: Tensor, pooling: Pooling) -> Tensor:
     if not pooling.axes:
         return seen
     if pooling.uneven:
-        return _among_uneven(diagonal.expand_as(seen), seen, sketch.shape[0], _trust(sketch, pooling))
+        return _among_uneven(expanded(diagonal, seen.shape), seen, sketch.shape[0], _trust(sketch, pooling))
     if pooling.positions:
-        diagonal = diagonal * _ratio_by_level(seen, diagonal.expand_as(seen), pooling.positions)
+        diagonal = diagonal * _ratio_by_level(seen, expanded(diagonal, seen.shape), pooling.positions)
     ratio = seen.sum(pooling.axes, keepdim=True) / (diagonal.sum(pooling.axes, keepdim=True) + TINY)
     if pooling.local:
         rank = sketch.shape[0]
@@ -210,8 +211,7 @@ def _among_uneven(diagonal: Tensor, seen: Tensor, rank: int, trust: float) -> Te
     # Wilson and Hilferty: the cube root of χ²ᵣ / r is nearly normal.
     var = 2 / (9 * rank)
     low, high = ((1 - var + sign * heuristics.MOST_STANDARD_ERRORS * var**0.5) ** 3 for sign in (-1, 1))
-    pooled = torch.maximum(pooled, seen / high)
-    return torch.minimum(pooled, seen / low) if low > 0 else pooled
+    return pooled.clamp(seen / high, seen / low if low > 0 else None)
 
 
 def _ratio_by_level(seen: Tensor, diagonal: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -248,7 +248,7 @@ def _nearby_ratio(seen: Tensor, diagonal: Tensor, space: int) -> Tensor:
     pool, resize = _POOLS[space - 1], getattr(torch.ops.aten, _RESIZES[space - 1]).default
     window = [min(heuristics.NEIGHBOURHOOD, size) for size in seen.shape[-space:]]
     pooled = batched(lambda t: pool(t, window, ceil_mode=True), space + 1)
-    ratio = pooled(seen) / (pooled(diagonal.expand_as(seen)) + TINY)
+    ratio = pooled(seen) / (pooled(expanded(diagonal, seen.shape)) + TINY)
     return batched(lambda t: resize(t, seen.shape[-space:], False), space + 1)(ratio)
 
 
@@ -267,8 +267,9 @@ def _significant_sum(terms: Tensor) -> Tensor:
     rank, total = terms.shape[0], terms.sum(0)
     if rank == 1:
         return total
-    noise = (rank * terms.square().sum(0) - total.square()) / (rank - 1)
-    return total * (1 - heuristics.SQUARED_STANDARD_ERRORS * noise / (total.square() + TINY)).clamp(0, 1)
+    # The total's squared standard error is (rank Σ terms² − total²) / (rank − 1).
+    weight, scatter = heuristics.SQUARED_STANDARD_ERRORS / (rank - 1), terms.square().sum(0)
+    return total * torch.rsub(scatter / (total.square() + TINY), 1 + weight, alpha=weight * rank).clamp(0, 1)
 
 
 def _trust(sketch: Tensor, pooling: Pooling) -> float:

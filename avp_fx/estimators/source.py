@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from avp_fx.core.layout import stored_like
+from avp_fx.core.layout import reshaped, same_sizes, stored_like
 from avp_fx.core.numerics import gram, root
 from avp_fx.core.precision import coarse, fine
 from avp_fx.core.probes import arranged_probes
@@ -37,20 +37,34 @@ class Source(NamedTuple):
     def arranged(self, directions: Tensor) -> Tensor:
         """Directions (count, variables) as values of the variables: (count, layers, 1, *shape)."""
         layers, *block = self.block
-        return self.variables.tile(directions.unflatten(1, (layers, 1, math.prod(block))))
+        return self.variables.tile(reshaped(directions, [directions.shape[0], layers, 1, math.prod(block)]))
 
-    def probed(self, rank: int, salt: int, like: Tensor) -> Tensor:
-        """The `response` to `probes`, marked as coarse, in the layout of `like`."""
-        values = arranged_probes(self.block, rank, salt, like, lambda x: stored_like(self.arranged(x), like))
-        return self.response(values)
+    def probed(self, rank: int, salt: int, like: Tensor, earlier: Tensor | None) -> Tensor:
+        """`earlier` columns plus the `response` to `probes`, marked as coarse, in the layout of `like`."""
+
+        def arrange(signed: Tensor) -> Tensor:
+            values = stored_like(self.arranged(signed), like)
+            return values if self._is_layered else values[:, 0]
+
+        values = arranged_probes(self.block, rank, salt, like, arrange)
+        if self._is_layered:
+            return self.response(values) if earlier is None else earlier + self.response(values)
+        return self._loading * values if earlier is None else earlier.addcmul(self._loading, values)
 
     def response(self, values: Tensor) -> Tensor:
         """The node's deviations (count, cases, *shape) for `arranged` values of the variables."""
-        if self.loadings is None:
-            return root(self.var) * values[:, 0]
-        if isinstance(self.loadings.shape[0], int) and self.loadings.shape[0] == 1:
-            return self.loadings * values[:, 0]
-        return torch.einsum("cl...,l...->c...", values, self.loadings)
+        if self._is_layered:
+            return torch.einsum("cl...,l...->c...", values, self.loadings)
+        return self._loading * values[:, 0]
+
+    @property
+    def _is_layered(self) -> bool:
+        return not same_sizes(self.block[:1], [1])
+
+    @property
+    def _loading(self) -> Tensor:
+        """Where there is one layer."""
+        return root(self.var) if self.loadings is None else self.loadings
 
     def gram(self, cotangent: Tensor) -> Tensor:
         """The covariance that it causes in the targets: (cases, *rows, K, K)."""
@@ -62,9 +76,11 @@ class Source(NamedTuple):
         """The transpose of `response`, by rows: (count, cases, *rows, variables)."""
         if self.loadings is None:
             return self.rows.gather(cotangent * root(self.var))
-        if not self.shared or (isinstance(layers := self.loadings.shape[0], int) and layers == 1):
-            layered = cotangent[:, None] * self.loadings
-            summed = layered.sum(self.shared, keepdim=True) if self.shared else layered
+        if not self._is_layered:
+            pulled = cotangent * self.loadings
+            return self.variables.gather(pulled.sum(self.shared, keepdim=True) if self.shared else pulled)
+        if not self.shared:
+            summed = cotangent[:, None] * self.loadings
         else:
             # As a product, which never stores each sweep times each layer.
             sweep, *axes, layer = range(cotangent.ndim + 1)

@@ -149,11 +149,11 @@ def pulled_back(
     run: Run, seeds: Mapping[int, Tensor], within: Container[int] | None = None
 ) -> Iterator[tuple[int, Tensor]]:
     """The cotangents of each node above the seeded ones, last first."""
-    waiting = dict(seeds)
+    waiting = {n: coarse(seed) for n, seed in seeds.items()}
     for n in reversed(run.linear):
         if (cotangent := waiting.pop(n, None)) is None or (within is not None and n not in within):
             continue
-        yield n, cotangent
+        yield n, fine(cotangent)
         operands = run.design.graph.nodes[n].operands
-        for x, part in zip(operands, run.pulled(n, coarse(cotangent), cotangent.shape[:1]), strict=True):
-            waiting[x] = fine(waiting[x] + part if x in waiting else part)
+        for x, part in zip(operands, run.pulled(n, cotangent, cotangent.shape[:1]), strict=True):
+            waiting[x] = waiting[x] + part if x in waiting else part

@@ -73,12 +73,11 @@ def has_edge(exponent: float) -> bool:
 def _gelu(x: Random, approximate: str = "none") -> Step:
     def with_tanh(mean: Tensor, var: Tensor) -> Matched:
         # The two forms differ by less than 5·10⁻⁴, and noise averages that difference away.
-        def gap(t: Tensor) -> Tensor:
-            return F.gelu(t, approximate=approximate) - F.gelu(t)
-
         value, slope, fresh = gaussian.gelu(mean, var)
         fade = (1 + var).pow(-3)
-        return value + gap(mean) * fade, slope + gaussian.derivative(gap, mean) * fade, fresh
+        gap = F.gelu(mean, approximate=approximate) - F.gelu(mean)
+        faded = aten.gelu_backward(fade, mean, approximate=approximate) - aten.gelu_backward(fade, mean)
+        return value.addcmul(gap, fade), slope + faded, fresh
 
     return matched(x, gaussian.gelu if approximate == "none" else with_tanh)
 

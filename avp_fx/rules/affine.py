@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avp_fx.core.layout import Map
+from avp_fx.core.layout import Map, expanded, same_sizes
+from avp_fx.estimators.linearization import Transposable, symmetric
 from avp_fx.rules.movement import without
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Step, aligned, lead, lifted, linear, randoms, require_fixed
@@ -20,7 +21,17 @@ def broadcast_shape(*arguments: Any) -> Sequence[int]:
 
 def broadcaster(x: Random, shape: Sequence[int]) -> Map:
     lift = lifted(x, len(shape))
-    return lambda t: lift(t).expand(*lead(t, x), *shape)
+    return lambda t: expanded(lift(t), [*lead(t, x), *shape])
+
+
+def by_slope(x: Random, shape: Sequence[int], slope: Tensor) -> tuple[Map, Map]:
+    """`push` and `spread` for a slope at each entry of a result of this `shape`."""
+    fit = broadcaster(x, shape)
+
+    def push(d: Tensor) -> Tensor:
+        return slope * fit(d)
+
+    return symmetric(push) if same_sizes(x.shape, shape) else push, lambda v: slope.square() * fit(v)
 
 
 def scaled(t: Any, factor: Any) -> Any:
@@ -45,6 +56,8 @@ def weighted_sum(*terms: tuple[Any, Any]) -> Step:
 
     operands = [x for _, x, _ in varying]
     push, spread = weighted(_slope), weighted(lambda w: _slope(w) * _slope(w))
+    if all(same_sizes(x.shape, shape) for x in operands):
+        push = Transposable(push, lambda c: tuple(scaled(c, _slope(w)) for w, _, _ in varying))
     return linear(operands, [aligned(x) for x in operands], push, spread, mean)
 
 
@@ -87,7 +100,10 @@ def _where(condition: Tensor, a: Any, b: Any) -> Step:
         return apply
 
     reads = [aligned(x) for x in operands]
-    return linear(operands, reads, chosen(False), chosen(False), chosen(True), adds_operands=False)
+    push = chosen(False)
+    if len(operands) == 1 and same_sizes(operands[0].shape, shape):
+        push = symmetric(push)
+    return linear(operands, reads, push, push, chosen(True), adds_operands=False)
 
 
 rule(aten.masked_fill.Scalar, pointwise=True)(lambda x, mask, value: _where(mask, value, x))

@@ -1,7 +1,7 @@
 """Operators that only rearrange entries: means, deviations and variances all move the same way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avp_fx.core.layout import Map, batched
+from avp_fx.estimators.linearization import Transposable
 from avp_fx.rules import step
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.step import Random, Reads, Step, aligned, lead, linear, randoms
@@ -18,6 +19,12 @@ from avp_fx.rules.step import Random, Reads, Step, aligned, lead, linear, random
 
 def moves(x: Random, reads: Reads, move: Map, mean: Map | None = None) -> Step:
     return linear([x], [reads], move, move, mean)
+
+
+def _reshapes(x: Random, move: Map, ndim: int) -> Step:
+    """Into `ndim` axes."""
+    push = Transposable(move, lambda c: c.reshape([*c.shape[: c.ndim - ndim], *x.shape]))
+    return moves(x, Reads(reshaped=True), push)
 
 
 def merges(tensors: Sequence[Any], reads: Sequence[Reads], merge: Map) -> Step:
@@ -55,12 +62,12 @@ def _convert(x: Random, dtype: torch.dtype | None = None, device: Any = None, **
 
 @rule(aten.view.default, aten.reshape, aten._unsafe_view.default)
 def _reshape(x: Random, shape: Sequence[int]) -> Step:
-    return moves(x, Reads(reshaped=True), lambda t: t.reshape(*lead(t, x), *shape))
+    return _reshapes(x, lambda t: t.reshape(*lead(t, x), *shape), len(shape))
 
 
 @rule(aten.unsqueeze)
 def _unsqueeze(x: Random, dim: int) -> Step:
-    return moves(x, Reads(reshaped=True), lambda t: t.unsqueeze(dim % (x.ndim + 1) - x.ndim - 1))
+    return _reshapes(x, lambda t: t.unsqueeze(dim % (x.ndim + 1) - x.ndim - 1), x.ndim + 1)
 
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -73,7 +80,13 @@ def _squeeze(x: Random, dims: int | Sequence[int] | None = None) -> Step:
 @rule(aten.permute)
 def _permute(x: Random, dims: Sequence[int]) -> Step:
     carried = {place - x.ndim: x.axis(dim) for place, dim in enumerate(dims)}
-    return moves(x, Reads(carried), lambda t: t.permute([*range(t.ndim - x.ndim), *carried.values()]))
+
+    def by(axes: Iterable[int]) -> Map:
+        return lambda t: t.permute([*range(t.ndim - x.ndim), *axes])
+
+    return moves(
+        x, Reads(carried), Transposable(by(carried.values()), by(sorted(carried, key=carried.__getitem__)))
+    )
 
 
 @rule(aten.transpose.int)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from avp_fx.core.numerics import widened
 from avp_fx.core.private import overloads
-from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.linearization import Linearization, symmetric
 from avp_fx.rules.registry import rule
 from avp_fx.rules.step import Random, Step, aligned, randoms, require_fixed
 
@@ -59,7 +59,7 @@ def _drop(x: Random | Tensor, keep: Tensor, shared: Sequence[int]) -> Step:
         gain = (odds(keep).to(mean.dtype) + 1e-30).sqrt()
         # The operand's variance counts at first order too: dropout is applied exactly.
         fresh = gain.square() * x.known.var if isinstance(x, Random) else None
-        return Linearization(mean, lambda d: d, lambda v: v, fresh, mean * gain, gain)
+        return Linearization(mean, symmetric(lambda d: d), lambda v: v, fresh, mean * gain, gain)
 
     return Step("noise", [aligned(operand) for operand in randoms(x)], linearize, shared=tuple(shared))
 

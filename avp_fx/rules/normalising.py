@@ -10,8 +10,8 @@ from torch import Tensor
 from avp_fx.core import gaussian
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY, finite
-from avp_fx.estimators.linearization import Linearization
-from avp_fx.rules.affine import reduced_axes, weighted_along
+from avp_fx.estimators.linearization import Linearization, symmetric
+from avp_fx.rules.affine import reduced_axes, scaled, weighted_along
 from avp_fx.rules.grouped import Groups
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.standardising import normalise
@@ -112,7 +112,7 @@ def _centring(weights: Tensor, total: Map) -> tuple[Map, Map]:
 
     def spread(v: Tensor) -> Tensor:
         own = weights.square() * v
-        return v * (1 - weights).square() + (total(own) - own).clamp_min(0)
+        return (total(own) - own).clamp_min(0).addcmul(v, (1 - weights).square())
 
     return lambda d: d - total(weights * d), spread
 
@@ -144,8 +144,8 @@ def _rivalry(x: Random, log_p: Tensor, log_softmax: Map, total: Map, careful: bo
 
 def _temperature(p: Tensor, var: Tensor, total: Map) -> Tensor:
     """What brings the variances of the logits that may win down to what the grid can take, or 1."""
-    shares = (p * var).detach()
-    typical = total(shares * var.detach()) / (total(shares) + TINY)
+    shares = p * var
+    typical = (total(shares * var) / (total(shares) + TINY)).detach()
     return (typical / _WIDEST_FOR_THE_GRID).clamp_min(1).sqrt()
 
 
@@ -158,19 +158,21 @@ def _softmax_moments(x: Random, log_softmax: Map, total: Map, careful: bool, str
     p, apart = _rivalry(x, log_p, log_softmax, total, careful)
     rest = (1 - p).clamp_min(1e-3)
     # Under very wide noise the softmax is all but an argmax, which no temperature changes.
-    temperature = _temperature(p, strength * apart, total)
-    log_p, scaled = log_softmax(log_p / temperature), strength * apart / temperature.square()
-    gap_var = scaled / rest.square()
-    lift = (total(p * scaled) - p * scaled) / rest - p.square() * gap_var
+    temperature = _temperature(p, var := scaled(apart, strength), total)
+    log_p, var = log_softmax(log_p / temperature), var / temperature.square()
+    gap_var, shares = var / rest.square(), p * var
+    lift = ((total(shares) - shares) / rest).addcmul(p.square(), gap_var, value=-1)
     others = (1 - log_p.exp()).clamp_min(1e-30).log()
     gap = log_p.clamp_min(-60) - others - (lift.clamp_min(0) / 2).log1p()
-    chance, slope, fresh = gaussian.integrated(torch.sigmoid, gap, gap_var, _GAP_POINTS, False)
+    on_grid = partial(gaussian.integrated, torch.sigmoid, points=_GAP_POINTS, one_signed=False)
+    # The closed form is less exact in the far tail, where many classes together have much of the weight.
+    chance, slope, fresh = (on_grid if careful else gaussian.logistic)(gap, gap_var)
     possible = log_p > -60
-    whole = total(chance * possible)
-    mean = chance * possible / whole
-    damping = ((slope + 1e-6) / (chance * (1 - chance) + 1e-6)).clamp(0, 1) / temperature
+    whole = total(counted := chance * possible)
+    mean = counted / whole
+    damping = ((slope + 1e-6) / (chance.addcmul(chance, chance, value=-1) + 1e-6)).clamp(0, 1) / temperature
     # A sigmoid's variance is p (1 − p) less its mean slope, so this is what the temperature took.
-    fresh = ((fresh + slope * (1 - 1 / temperature)) / whole.square()).where(possible, 0)
+    fresh = (fresh.addcmul(slope, 1 - temperature.reciprocal()) / whole.square()).where(possible, 0)
     return _Softmax(mean, (mean * damping).nan_to_num(0), fresh, apart, temperature)
 
 
@@ -191,7 +193,9 @@ def _shares(x: Random, axis: int, log_softmax: Map, total: Map) -> Step:
         many = isinstance(size := x.shape[axis], int) and size >= _MANY_CLASSES
         mean, slope, fresh, *_ = _softmax_moments(x, log_softmax, total, careful=many)
         push, spread = _centring(slope / (total(slope) + TINY), total)
-        return Linearization(mean, lambda d: slope * push(d), lambda v: slope.square() * spread(v), fresh)
+        return Linearization(
+            mean, symmetric(lambda d: slope * push(d)), lambda v: slope.square() * spread(v), fresh
+        )
 
     return Step("nonlinear", [aligned(x, [axis])], linearize, grid_points=_GAP_POINTS)
 

@@ -17,7 +17,7 @@ from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY, unless_rounding
 from avp_fx.estimators.belief import Jump
 from avp_fx.estimators.linearization import Linearization
-from avp_fx.rules.affine import broadcast_shape, broadcaster
+from avp_fx.rules.affine import broadcast_shape, broadcaster, by_slope
 from avp_fx.rules.registry import Rule, rule
 from avp_fx.rules.step import Random, Refusal, Step, aligned, randoms
 
@@ -34,12 +34,12 @@ def matched(x: Random, match: Matcher, *others: Any) -> Step:
     """A pointwise step from its Gaussian moments. `others` are fixed tensors that it broadcasts with."""
     if randoms(*others):
         raise Refusal("one of its parameters is random")
-    fit = broadcaster(x, broadcast_shape(x, *others))
+    fit = broadcaster(x, shape := broadcast_shape(x, *others))
 
     def linearize() -> Linearization:
         jump = None if x.first_order else x.known.jump
         mean, slope, fresh = match(fit(x.mean), fit(x.var)) if jump is None else _mixed(match, x, jump, fit)
-        return Linearization(mean, lambda d: slope * fit(d), lambda v: slope.square() * fit(v), fresh)
+        return Linearization(mean, *by_slope(x, shape, slope), fresh)
 
     return Step("nonlinear", [aligned(x)], linearize)
 
@@ -160,11 +160,11 @@ def _over_uniform(function: Map, mean: Tensor, var: Tensor) -> Matched:
 
 @rule(line, pointwise=True)
 def _line(function: Map, x: Random, *fixed: Tensor) -> Step:
-    fit = broadcaster(x, broadcast_shape(x, *fixed))
+    fit = broadcaster(x, shape := broadcast_shape(x, *fixed))
 
     def linearize() -> Linearization:
         slope = gaussian.derivative(lambda t: function(t, *fixed), fit(x.mean))
         mean = function(fit(x.mean), *fixed)
-        return Linearization(mean, lambda d: slope * fit(d), lambda v: slope.square() * fit(v))
+        return Linearization(mean, *by_slope(x, shape, slope))
 
     return Step("linear", [aligned(x)], linearize)

@@ -12,14 +12,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.core.layout import Map, batched
+from avp_fx.core.layout import Map, batched, reshaped, same_sizes
 from avp_fx.core.masked_layer import Window
 from avp_fx.core.numerics import root
-from avp_fx.estimators.linearization import Linearization
+from avp_fx.estimators.linearization import Linearization, Transposable
 from avp_fx.rules.affine import broadcast_shape, weighted_sum
 from avp_fx.rules.registry import aten, decomposition, rule
 from avp_fx.rules.resampling import per_axis
-from avp_fx.rules.step import Random, Reads, Step, aligned, lifted, linear, require_fixed, with_defaults
+from avp_fx.rules.step import (
+    Random,
+    Reads,
+    Step,
+    aligned,
+    lifted,
+    linear,
+    randoms,
+    require_fixed,
+    with_defaults,
+)
 
 
 def two_slopes(a: Random, b: Random, slopes: Sequence[Tensor], covariance: Tensor | None) -> tuple[Map, Map]:
@@ -120,7 +130,18 @@ decomposition(aten.mm.default)(lambda a, b: F.linear(a, b.t()))
 
 @rule(aten.matmul.default, aten.bmm.default)
 def _matmul(a: Any, b: Any) -> Step:
-    return _bilinear(a, b, torch.matmul, (aligned(a, [-1]), aligned(b, [-2])), is_matrix=True)
+    step = _bilinear(a, b, torch.matmul, (aligned(a, [-1]), aligned(b, [-2])), is_matrix=True)
+    if len(randoms(a, b)) < 2 or not same_sizes(a.shape[:-2], b.shape[:-2]):
+        return step
+    return _with_pull(step, lambda c: (c @ b.mean.mT, a.mean.mT @ c))
+
+
+def _with_pull(step: Step, pull: Any) -> Step:
+    def linearize() -> Linearization:
+        plain = step.linearize()
+        return replace(plain, push=Transposable(plain.push, pull))
+
+    return replace(step, linearize=linearize)
 
 
 @decomposition(aten.addmm.default, aten.baddbmm.default)
@@ -132,7 +153,9 @@ def _addmm(offset: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: floa
 def _with_bias(step: Step, bias: Tensor | None, trailing: int = 0) -> Step:
     def linearize() -> Linearization:
         plain = step.linearize()
-        return plain if bias is None else replace(plain, mean=plain.mean + bias.reshape(-1, *[1] * trailing))
+        if bias is None:
+            return plain
+        return replace(plain, mean=plain.mean + reshaped(bias, [bias.numel(), *[1] * trailing]))
 
     return replace(step, linearize=linearize)
 
@@ -146,7 +169,7 @@ def _linear(x: Any, weight: Any, bias: Tensor | None = None) -> Step:
     require_fixed(bias=bias)
     if not isinstance(weight, Random):
         step = _bilinear(x, weight, F.linear, (aligned(x, [-1]), Reads()))
-        return _with_bias(_with_matrix(step, weight), bias)
+        return _with_bias(_with_matrix(_with_pull(step, lambda c: c @ weight), weight), bias)
 
     def product(a: Tensor, w: Tensor) -> Tensor:
         rows = a.reshape(*a.shape[: a.ndim - x.ndim], -1, a.shape[-1]) @ w.mT

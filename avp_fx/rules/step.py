@@ -50,6 +50,11 @@ class Random:
     def var(self) -> Tensor:
         return self.known.zeros() if self.first_order else self.known.var
 
+    @property
+    def for_mean_only(self) -> bool:
+        """Whether nothing but the step's mean will be read."""
+        return self.known.for_mean_only
+
     def axis(self, dim: int) -> int:
         """`dim` counted from the right, which leading axes do not disturb."""
         return dim % max(self.ndim, 1) - self.ndim
