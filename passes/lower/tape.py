@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from avp_fx.core import private
+from avp_fx.passes.lower.idle import unless_idle
 
 
 class Note:
@@ -38,7 +39,7 @@ def needed(notes: Sequence[Note], results: Sequence[Note]) -> list[Note]:
 
 
 class Writer:
-    """Adds notes to a graph. If it `shares`, what several compute alike is computed once."""
+    """Adds notes to a graph. If it `shares`, a value that is there already is not computed again."""
 
     def __init__(self, graph: fx.Graph, given: Callable[[Note], Any], shares: bool) -> None:
         self._graph, self._given, self._shares = graph, given, shares
@@ -66,6 +67,7 @@ class Writer:
         args, kwargs = filled(note.args), note.kwargs and {name: filled(x) for name, x in note.kwargs.items()}
         key = (note.target, repr((args, kwargs))) if self._shares else object()
         if (node := self._written.get(key)) is None:
-            node = self._written[key] = private.add_node(self._graph, note.target, args, kwargs)
+            node = private.add_node(self._graph, note.target, args, kwargs)
             node.meta["val"] = note.value
+            node = self._written[key] = unless_idle(node) if self._shares else node
         return node
