@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.private import pytree
+from avp_fx.core.structure import PLAIN
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.noise import DROP, GAUSSIAN, NOISE, UNIFORM
 from avp_fx.rules.recurrent import RECURRENT
@@ -116,22 +117,14 @@ def emit(origin: fx.Node, function: Any, *args: Any, **kwargs: Any) -> Any:
     Returns `NotImplemented`, and adds nothing, if the function does. Composite operators stay
     whole, unless the function is `TracedThrough`.
     """
-    leaves = pytree.tree_leaves((args, kwargs))
+    leaves, spec = pytree.tree_flatten((args, kwargs))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
-    declined, whole = [], not isinstance(function, TracedThrough)
-    function = function if whole else torch.func.functionalize(function.function)
-
-    def on_values(*values: Any) -> Any:
-        known = dict(zip(inputs, values, strict=False))
-        given, named = fx.node.map_arg((args, kwargs), known.__getitem__)
-        result = function(*given, **named)
-        declined.append(result is NotImplemented)
-        return None if declined[0] else result
-
-    # Fresh tensors, since two nodes may share one.
-    examples = pytree.tree_map_only(Tensor, Tensor.detach, [value(node) for node in inputs])
-    traced = private.trace(on_values, examples, like=value(origin), pre_dispatch=whole)
-    if declined[0]:
+    # Each layer of a network asks for the same traces.
+    known = vars(origin.graph).setdefault("avp_traces", {})
+    key = function, *(_described(leaf, inputs) for leaf in leaves), repr(spec)
+    if key not in known:
+        known[key] = _traced(function, args, kwargs, inputs, value(origin))
+    if (traced := known[key]) is None:
         return NotImplemented
     graph, copies = origin.graph, dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=False))
     with graph.inserting_before(origin):
@@ -146,6 +139,32 @@ def emit(origin: fx.Node, function: Any, *args: Any, **kwargs: Any) -> Any:
                 setattr(graph.owning_module, copy.name, getattr(traced, str(node.target)))
             mark(copy)
     return fx.node.map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+
+
+def _described(argument: Any, inputs: list[fx.Node]) -> Any:
+    if not isinstance(argument, fx.Node):
+        return (type(argument), repr(argument)) if isinstance(argument, PLAIN) else object()
+    example = value(argument)
+    if private.is_fake(example) and example.layout == torch.strided and example.constant is None:
+        return inputs.index(argument), private.layout_of(example)
+    return argument
+
+
+def _traced(function: Any, args: Any, kwargs: Any, inputs: list[fx.Node], like: Any) -> fx.GraphModule | None:
+    declined, whole = [], not isinstance(function, TracedThrough)
+    function = function if whole else torch.func.functionalize(function.function)
+
+    def on_values(*values: Any) -> Any:
+        known = dict(zip(inputs, values, strict=False))
+        given, named = fx.node.map_arg((args, kwargs), known.__getitem__)
+        result = function(*given, **named)
+        declined.append(result is NotImplemented)
+        return None if declined[0] else result
+
+    # Fresh tensors, since two nodes may share one.
+    examples = pytree.tree_map_only(Tensor, Tensor.detach, [value(node) for node in inputs])
+    traced = private.trace(on_values, examples, like=like, pre_dispatch=whole)
+    return None if declined[0] else traced
 
 
 def replace(node: fx.Node, result: Any) -> None:

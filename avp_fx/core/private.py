@@ -46,6 +46,8 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 TABLES, HOOKS = ("_parameters", "_buffers", "_modules"), ("_forward_pre_hooks", "_forward_hooks")
 GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 Operator = OpOverload | OpOverloadPacket | CustomOpDef
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+MODULE_CALL = nn.Module._call_impl.__code__
 BatchNorm = nn.modules.batchnorm._BatchNorm
 schema = operator.attrgetter("_schema")
 core_decompositions = cache(_core_aten_decompositions_post_autograd)
@@ -169,6 +171,18 @@ def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that no operator could tell apart but by their values."""
+    with torch._C.DisableTorchFunction():
+        sizes = (n if isinstance(n, int) else n.node.expr for n in (*tensor.shape, *tensor.stride()))
+        return tensor.dtype, getattr(tensor, "fake_device", None) or tensor.device, *sizes
+
+
+def autocast_state() -> list[Any]:
+    kinds = ("cpu", "cuda", "mps", "xpu") if any_autocast() else ()
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
+
+
 def hint(size: Any) -> int:
     """A size's value in the example input, with no assumption recorded. A data-dependent size counts as 1."""
     return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
@@ -229,6 +243,10 @@ def shallow_clone(module: nn.Module) -> nn.Module:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod") if isinstance(module, torch._dynamo.OptimizedModule) else module  # noqa: B009
+
+
+def hollow_tensor(cls: type) -> Any:
+    return Tensor._make_wrapper_subclass(cls, (), device="meta")
 
 
 def wrapper_tensor(cls: type, like: Tensor) -> Any:

@@ -43,4 +43,5 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
 
 
 def _region(module: fx.GraphModule) -> Run:
-    return torch.compiler.nested_compile_region(private.forward_of(module))
+    forward = private.forward_of(module)
+    return torch.compiler.nested_compile_region(lambda *inputs: forward(*inputs))

@@ -1,8 +1,9 @@
 """Turns a model and one call of it into a functional ATen graph that holds all of its noise."""
 
+import logging
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 
@@ -22,6 +23,7 @@ from avp_fx.core.numerics import root
 from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
+from avp_fx.passes.capture.blocks import Blocks
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
@@ -29,9 +31,11 @@ from avp_fx.passes.capture.likelihoods import LIKELIHOODS
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.observing import Observation, Rehearsal, memory_of
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
+from avp_fx.passes.capture.splicing import repeated_modules, splice
 from avp_fx.rules.noise import gaussian
 from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
 
+log = logging.getLogger("avp_fx.passes")
 Slot = tuple[dict[str, Tensor], str]
 """Where a weight lives: a table of the user's model, and its key there."""
 
@@ -144,32 +148,34 @@ def capture(
     seeded = seeded_states(rehearsal, observation)
     draws = partial(SeededDraws, seeded) if observation.draws else nullcontext
     observation.output = None
-    clone = Clone(model, modes.training)
-
-    def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
-        with _Exportable(), draws():
-            return run(clone, tensors)
 
     def sample(tensors: Sequence[Tensor]) -> list[Tensor]:
         with draws():
             return run(rehearsal.clone(), [x.clone() for x in tensors])
 
-    flat = _Flat(clone.root, traced)
-    shapes = [
-        {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
-        for x, axes in zip(examples, varying, strict=True)
-    ]
-    dynamic = (tuple(shapes),) if shapes else None
+    def exported(repeated: Mapping[nn.Module, int]) -> tuple[ExportedProgram, Clone]:
+        clone = Clone(model, modes.training)
+        blocks = Blocks({x: repeated[original] for x, original in clone.originals.items() if original in repeated})
+
+        def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
+            with _Exportable(), draws():
+                return blocks.checked(run(clone, tensors))
+
+        program = _functional_export(_Flat(clone.root, traced), examples, varying, rates)
+        if repeated:
+            splice(program.graph)
+        return program, clone
+
+    # Each of these treats a call by where it stands, and so two that are alike may yet differ.
+    by_place = rates or observation.draws or (modes.forced and modes.spared)
+    repeated = {} if by_place else repeated_modules(model, observation)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
-            with generators_kept():
-                program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
-            expose_dropout(program.graph_module, rates)
-            program = program.run_decompositions({})
-    except AvpError:
-        raise
-    except Exception as error:
-        raise CaptureError(_explained(error)) from error
+        program, clone = exported(repeated)
+    except Exception:
+        if not repeated:
+            raise
+        log.debug("The repeated blocks are exported one by one.", exc_info=True)
+        program, clone = exported({})
 
     module, signature = program.graph_module, program.graph_signature
     output = module.graph.output_node()
@@ -188,7 +194,7 @@ def capture(
             slots[node] = constants, str(spec.target)
         elif spec.kind != InputKind.USER_INPUT and node.users:
             path, _, name = str(spec.target).rpartition(".")
-            owner = clone.originals[flat.get_submodule(path)]
+            owner = clone.originals[clone.root.get_submodule(path.partition(".")[2])]
             slots[node] = private.tables(owner)[spec.kind == InputKind.BUFFER], name
     expose_draws(module, rates, {node: table[name] for node, (table, name) in slots.items()})
     for node, spec in inputs:
@@ -197,6 +203,26 @@ def capture(
             module.graph.erase_node(node)
     used = [table[name] for table, name in slots.values() if table is constants]
     return Captured(module, list(slots.values()), used, templates[0], sample, rehearsal, observation)
+
+
+def _functional_export(
+    flat: _Flat, examples: tuple[Tensor, ...], varying: list[set[int]], rates: Rates
+) -> ExportedProgram:
+    shapes = [
+        {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
+        for x, axes in zip(examples, varying, strict=True)
+    ]
+    dynamic = (tuple(shapes),) if shapes else None
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
+            with generators_kept():
+                program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
+            expose_dropout(program.graph_module, rates)
+            return program.run_decompositions({})
+    except AvpError:
+        raise
+    except Exception as error:
+        raise CaptureError(_explained(error)) from error
 
 
 def _live(constants: dict[str, Any], observation: Observation) -> dict[str, Tensor]:

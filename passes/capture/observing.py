@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -44,6 +45,16 @@ class Draw(NamedTuple):
     line: str
 
 
+@dataclass
+class Span:
+    """One call of a module: the places of its calls of PyTorch, and of the first span that is not inside it."""
+
+    module: nn.Module | None
+    start: int
+    stop: int = 0
+    next_span: int = 0
+
+
 class Observation(EagerRun):
     def __init__(self, clone: Clone, function: Callable[[Clone], Any], runs: int = 1) -> None:
         self.code: dict[CodeType, dict[str, Any]] = {}
@@ -66,6 +77,8 @@ class Observation(EagerRun):
         """For each run, how often each line drew."""
         self.environment: set[str] = set()
         """The environment variables that the user's own code read."""
+        self.spans: list[Span] = []
+        self._modules, self._open = clone.originals, list[Span]()
         self._run = 0
         self._slots = {
             id(weight): (id(module), name)
@@ -94,11 +107,17 @@ class Observation(EagerRun):
             self._places.keys() - self._originals
         )
         self.calls.append([self._described(x, "__get") for x in pytree.tree_leaves(self.output)])
-        self._originals, self._places, self._owners = {}, {}, {}
+        self._originals, self._places, self._owners, self._modules = {}, {}, {}, {}
 
     def _entered(self, frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
-        if event == "call" and bytecode.defines_model(code.co_filename) and code.co_name != "<module>":
+        if code is private.MODULE_CALL and event == "call":
+            self._open.append(Span(self._modules.get(frame.f_locals["self"]), len(self.calls)))
+            self.spans.append(self._open[-1])
+        elif code is private.MODULE_CALL and event == "return":
+            span = self._open.pop()
+            span.stop, span.next_span = len(self.calls), len(self.spans)
+        elif event == "call" and bytecode.defines_model(code.co_filename) and code.co_name != "<module>":
             self.code[code] = original_globals(frame.f_globals)
         elif event == "call" and code is _READS_ENVIRONMENT and _is_called_by_user(frame):
             self.environment.add(frame.f_locals["key"])

@@ -27,6 +27,9 @@ class Rates:
         self._rates, self._unused = rates, set(rates)
         self._seen: dict[str, None] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._rates)
+
     def of(self, node: fx.Node, has_rate: bool = True) -> float | None:
         path = editing.site_name(node)
         names = list(accumulate(path.split("."), "{}.{}".format))

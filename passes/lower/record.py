@@ -15,9 +15,9 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
-from avp_fx.core.private import pytree
+from avp_fx.core.private import SYMBOLIC, pytree
 from avp_fx.passes.editing import aten, share_repeats
-from avp_fx.passes.lower.shapes import SYMBOLIC, Shapes
+from avp_fx.passes.lower.shapes import Shapes
 from avp_fx.passes.lower.tape import Note, Routine, Writer, needed
 
 _PRODUCTS = {torch.matmul, Tensor.matmul, torch.nn.functional.linear}

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from avp_fx.core import private
 from avp_fx.core.precision import coarse, fine
-from avp_fx.core.private import hint
+from avp_fx.core.private import SYMBOLIC, hint
 from avp_fx.passes.editing import aten
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SAME_LAYOUT = {coarse, fine, aten.detach.default, aten.alias.default}
 _REDUCTIONS = {aten.sum.dim_IntList, aten.mean.dim, aten.amax.default}
 
@@ -62,7 +61,7 @@ class Shapes:
         """The same for all dense fake tensors of one layout. Any other tensor is like no other."""
         if not private.is_fake(x) or x.layout != torch.strided:
             return object()
-        layout = x.dtype, x.device, self.key((*x.shape, *x.stride()), [])
+        layout = private.layout_of(x)
         if layout not in self._moulds:
             self._moulds[layout] = private.FakeMould(x)
         return vars(x).setdefault("avp_mould", self._moulds[layout])
