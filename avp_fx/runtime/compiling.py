@@ -44,4 +44,10 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
 
 def _region(module: fx.GraphModule) -> Run:
     forward = private.forward_of(module)
-    return torch.compiler.nested_compile_region(lambda *inputs: forward(*inputs))
+    marked = torch.compiler.nested_compile_region(lambda *inputs: forward(*inputs))
+
+    # Generated code would look for PyTorch's own wrapper by its name.
+    def region(*inputs: Any) -> Any:
+        return marked(*inputs)
+
+    return region
