@@ -12,7 +12,7 @@ from avp_fx.passes.editing import aten, families, family
 _NARROWABLE = families(
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
     "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
-    "addcmul roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
+    "addcmul contiguous roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
 _VIEWS = families("expand t transpose permute unsqueeze")
 
