@@ -145,25 +145,24 @@ def gelu(mean: Tensor, var: Tensor) -> Matched:
 
 
 def logistic(mean: Tensor, var: Tensor) -> Matched:
-    """The sigmoid σ, without a grid. Its mean and deviation are out by about 2 % of the deviation.
+    """The sigmoid σ, without a grid. Its mean is within 1 % of a deviation, and its slope within 3 %.
 
-    Noise moves the logit of E σ toward zero by (v / 2) tanh(a μ). That is exact far out, where σ is an
-    exponential. At μ = 0, a gives the true slope: to first order for small v, and a probit's for large v.
-    Then E σ′ is the derivative of that by μ, and Var σ = E σ (1 − E σ) − E σ′.
+    Noise moves the logit of E σ toward zero by (v / 2) tanh(u + b u³), with u = 2 r μ. That is exact far out,
+    where σ is an exponential, and to first order in v. The constants in r and b are fitted to the integral.
+    Then E σ′ is the derivative by μ, and Var σ = E σ (1 − E σ) − E σ′.
     """
-    rate = (var + 2.04).add((var + 1.5).sqrt(), alpha=1.6).reciprocal()
-    turn = (2 * rate * mean).tanh()
+    rate = (var + 1.737).add((var + 1.66).sqrt(), alpha=1.7565).reciprocal()
+    share, half = rate * var, (rate * mean).clamp(-10, 10)
+    cubic = share * half.square()
+    turn = (half * torch.rsub(cubic, 2, alpha=-1.5)).tanh()
     chance = mean.addcmul(var, turn, value=-0.5).sigmoid()
-    most, lost = chance.addcmul(chance, chance, value=-1), rate * var * (1 - turn.square())
+    lost = share.addcmul(share, cubic, value=2.25) * (1 - turn.square())
+    most = chance.addcmul(chance, chance, value=-1)
     slope = most.addcmul(most, lost, value=-1)
     # No part of σ bends more than an exponential does. That bound also keeps a small variance exact.
     square, capped = slope.square(), var.clamp_max(30)
-    bound = capped.expm1() - capped
-    return (
-        chance,
-        slope,
-        torch.minimum((most * lost).addcmul(square, var, value=-1), square * bound).clamp_min(0),
-    )
+    fresh = torch.minimum((most * lost).addcmul(square, var, value=-1), square * (capped.expm1() - capped))
+    return chance, slope, fresh.clamp_min(0)
 
 
 def stepped(mean: Tensor, var: Tensor) -> Matched:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 TINY = 1e-30
 FAR = 1e15
+# With fewer rows a matrix product does not pay, and a sum of products fuses.
+THINNEST_PRODUCT = 3
 
 
 def root(var: Tensor) -> Tensor:
@@ -81,6 +83,6 @@ def top_eigenvector(matrix: Tensor) -> Tensor:
 def gram(sensitivity: Tensor) -> Tensor:
     """J Jᵀ (cases, *rows, K, K) from J (K, cases, *rows, variables)."""
     jacobian = sensitivity.movedim(0, -2)
-    if jacobian.shape[-2] <= 2:  # too thin for a matrix product to pay, and this form fuses
+    if jacobian.shape[-2] < THINNEST_PRODUCT:
         return (jacobian[..., :, None, :] * jacobian[..., None, :, :]).sum(-1)
     return jacobian @ jacobian.mT

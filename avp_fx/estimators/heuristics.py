@@ -110,6 +110,11 @@ def factors(features: int) -> int:
     return 8 if features <= 32 else 32
 
 
+def most_entries_to_stack(device: str) -> int:
+    """Of the weights that the subspace takes together. On a CPU the copy costs more than it saves."""
+    return 0 if device == "cpu" else 2**22
+
+
 def error_left(rank: int, least: int) -> float:
     """The share of the error at the `least` rank that is left at `rank`. More columns can remove half."""
     return (1 + least / rank) / 2

@@ -8,6 +8,7 @@ must count axes from the right.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from avp_fx.core.layout import Map, expanded
@@ -77,7 +78,7 @@ class Conditioning:
             return replace(linear, mean=mean, noise=noise)
         if linear.gain is None:
             return replace(linear, mean=mean.addcmul(noise, self.shifts[n]), noise=noise)
-        slope = 1 + linear.gain * self.shifts[n]
+        slope = torch.ones_like(linear.gain).addcmul(linear.gain, self.shifts[n])
         if self.weights is not None:
             slope = unless_rounding(slope, 1.0)
         push = symmetric(lambda d: d * slope)

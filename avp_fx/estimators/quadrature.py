@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.numerics import TINY, root, top_eigenvector, with_columns
+from avp_fx.core.precision import coarsely
+from avp_fx.core.private import expression
 from avp_fx.core.rows import Rows
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import NoiseGraph
@@ -74,7 +76,12 @@ class Quadrature(Estimator):
         sides: dict[int, Belief] = {}
         for n, belief in run.beliefs.items():
             node, rows = run.design.graph.nodes[n], run.rows(n)
-            means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
+            if node.kind == "linear" and node.is_product:
+                # The sides' distances from the first pass need far fewer digits than their means do.
+                moves = (sides[x].mean - run.beliefs[x].mean for x in node.operands)
+                means = run.linear[n].mean + coarsely(run.linear[n].push, *moves)
+            else:
+                means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
             means = means + run.shifts[n] if n in run.shifts else means
             # No other kind of step has a mean that depends on its operands' covariance.
             is_read = any(
@@ -84,7 +91,8 @@ class Quadrature(Estimator):
             sides[n] = replace(side, for_mean_only=True)
             if node.kind == "nonlinear" and (fresh := run.linear[n].fresh) is not None:
                 operands = [(run.beliefs[x], sides[x]) for x in node.operands]
-                covariance = covariance - _counted_twice(fresh, operands, run.cotangents[n], rows)
+                twice = _counted_twice(fresh, operands, run.cotangents[n], rows)
+                covariance = covariance if twice is None else covariance - twice
         run.joint = rule.combined(run.joint.mean, covariance, run.target_means(sides))
 
 
@@ -144,7 +152,7 @@ def _counted_twice(fresh: Tensor, pairs: list[tuple[Belief, Belief]], cotangent:
     size = math.prod(rows.block)
     alike = all(whole.mean.shape == fresh.shape for whole, _ in pairs)
     if not isinstance(size, int) or size > heuristics.WIDEST_NARROW_LAYER or not alike:
-        return 0.0
+        return None
     shares = [(1 - side.var[:1] / (whole.var + TINY)).clamp(0, 1) for whole, side in pairs]
     return Source(fresh * shares[0] * shares[-1], rows).gram(cotangent)
 
@@ -155,8 +163,8 @@ def _gauss_rule(run: Run) -> _GaussRule:
     gains = {n: run.linear[n].gain for n in variables}
     top = top_eigenvector(run.joint.covariance).movedim(-1, 0)[..., None]
     pulls = {n: (top * run.sensitivities[n]).sum(0) for n in variables}
-    scale = 1 / root(_total(pull.square() for pull in pulls.values()))
-    unit = {n: pull * scale for n, pull in pulls.items()}
+    length = root(_total(pull.square() for pull in pulls.values()))
+    unit = {n: pull / length for n, pull in pulls.items()}
     skews: dict[int, Any] = {n: _skew(gain, variables[n]) for n, gain in gains.items()}
     leans, squares = {n: skews[n] * u for n, u in unit.items()}, {n: u.square() for n, u in unit.items()}
     third = _total(leans[n] * squares[n] for n in unit)
@@ -188,4 +196,9 @@ def _skew(gain: Tensor | None, variables: Rows) -> Tensor | float:
 
 def _total(terms: Iterable[Tensor]) -> Tensor:
     """Over the sites and their variables."""
-    return reduce(torch.add, (term.sum(-1, keepdim=True) for term in terms))
+    # Sites of one width are added first, which spares all but one of their sums.
+    by_width: dict[Any, Tensor] = {}
+    for term in terms:
+        width = expression(term.shape[-1])
+        by_width[width] = by_width[width] + term if width in by_width else term
+    return reduce(torch.add, (term.sum(-1, keepdim=True) for term in by_width.values()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.correlation import Correlation, Estimate
+from avp_fx.core.leading import Truncated
 from avp_fx.core.numerics import plus
 from avp_fx.core.rows import Rows
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
@@ -57,6 +58,8 @@ class Run:
     """The derivatives of the targets' entries by each node's: (K, cases, *shape)."""
     sensitivities: dict[int, Tensor] = field(default_factory=dict)
     """The same, by each separate site's variables: (K, cases, *rows, variables)."""
+    truncated: dict[int, Truncated] = field(default_factory=dict)
+    """The leading directions of the weights of some nodes that the pass has yet to reach."""
     skewness: dict[int, Tensor] = field(default_factory=dict)
     """Of the outputs that have been read and have one: that of each row's margin, in the output's axes."""
     shifts: dict[int, Tensor] = field(default_factory=dict)

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.layout import reshaped, same_sizes, stored_like
-from avp_fx.core.numerics import gram, root
+from avp_fx.core.numerics import THINNEST_PRODUCT, gram, root
 from avp_fx.core.precision import coarse, fine
+from avp_fx.core.private import expression, hint
 from avp_fx.core.probes import arranged_probes
 from avp_fx.core.rows import Rows
+
+# A Gram product's long axis is cut into at least so many pieces, of a length within this range.
+_LEAST_PIECES, _SHORTEST_PIECE, _LONGEST_PIECE = 4, 128, 1024
 
 
 class Source(NamedTuple):
@@ -70,7 +74,12 @@ class Source(NamedTuple):
         """The covariance that it causes in the targets: (cases, *rows, K, K)."""
         if self.loadings is not None:
             return gram(self.sensitivity(cotangent))
-        return gram(fine(self.rows.gather(coarse(cotangent) * root(self.var), any_order=True)))
+        jacobian = self.rows.gather(coarse(cotangent) * root(self.var), any_order=True)
+        if (length := _piece_length(jacobian)) is None:
+            return gram(fine(jacobian))
+        # Each piece's product is rounded, and their sum is not. One long product would also leave a GPU idle.
+        pieces = jacobian.unflatten(-1, (-1, length)).movedim(0, -2).contiguous()
+        return fine(pieces @ pieces.mT).sum(-3)
 
     def sensitivity(self, cotangent: Tensor) -> Tensor:
         """The transpose of `response`, by rows: (count, cases, *rows, variables)."""
@@ -88,3 +97,12 @@ class Source(NamedTuple):
             summed = torch.einsum(cotangent, [sweep, *axes], self.loadings, [layer, *axes], kept)
             summed = summed.reshape(*summed.shape[:3], *self.variables.shape)
         return self.variables.gather(summed).movedim(1, -2).flatten(-2)
+
+
+def _piece_length(jacobian: Tensor) -> int | None:
+    """One that divides the last axis whatever the input's size. None where a Gram product is better whole."""
+    if jacobian.shape[0] < THINNEST_PRODUCT:
+        return None
+    factor = int(expression(size := jacobian.shape[-1]).as_coeff_Mul()[0])
+    longest = min(_LONGEST_PIECE, hint(size) // _LEAST_PIECES)
+    return next((n for n in range(longest, _SHORTEST_PIECE - 1, -1) if factor % n == 0), None)

@@ -7,18 +7,18 @@ costs less to carry than one column of a sketch, and has none of a sketch's nois
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avp_fx.core.numerics import TINY, root
+from avp_fx.core.leading import Truncated, pairs, truncated
 from avp_fx.core.precision import coarsely
-from avp_fx.core.probes import probes
 from avp_fx.estimators.belief import Belief, Part
 from avp_fx.estimators.graph import Node
-from avp_fx.estimators.heuristics import SUBSPACE_ERROR, SUBSPACE_RANK, error_left
+from avp_fx.estimators.heuristics import SUBSPACE_ERROR, SUBSPACE_RANK, error_left, most_entries_to_stack
 from avp_fx.estimators.interface import Design, Estimator
 from avp_fx.estimators.run import Run
 
@@ -69,7 +69,9 @@ class Subspace(Estimator):
         known: Any = operands[0].parts.get(self.name)
         linear = run.linear[n]
         if linear.matrix is not None:
-            var, found = _through(linear.matrix, operands[0].var, known, self.rank)
+            if n not in run.truncated:
+                _truncate_alike(run, n, self.rank)
+            var, found = _through(run.truncated.pop(n), operands[0].var, known)
             return belief.with_part(self.name, found, diagonal=var)
         if known is None or not run.design.graph.nodes[n].pointwise:
             return belief
@@ -95,45 +97,51 @@ class _Factored(Part):
     gain: Tensor
 
 
-def _through(matrix: Tensor, var: Tensor, known: _Factored | None, rank: int) -> tuple[Tensor, _Factored]:
+def _truncate_alike(run: Run, n: int, rank: int) -> None:
+    """Node `n`'s weight. Small ones of its shape go with it, since their time is all in starting kernels."""
+    design, matrix = run.design, _matrix(run, n)
+    later, most = {}, most_entries_to_stack(matrix.device.type)
+    if isinstance(size := matrix.numel(), int) and 0 < size <= most:
+        layers = (x for x in design.body if x > n and design.graph.nodes[x].matrix_axis)
+        shaped = (x for x in layers if x in design.demand.carriers and _widths(run, x) == _widths(run, n))
+        later = {x: _matrix(run, x) for x in islice(shaped, most // size)}
+    if not later:
+        run.truncated[n] = truncated(matrix, rank)
+        return
+    stacked = truncated(torch.stack([matrix, *later.values()]), rank)
+    for place, x in enumerate((n, *later)):
+        run.truncated[x] = Truncated(*(part[place] for part in stacked))
+
+
+def _widths(run: Run, n: int) -> list[int | str]:
+    nodes = run.design.graph.nodes
+    return [nodes[x].shape[-1] for x in (n, *nodes[n].operands)]
+
+
+def _matrix(run: Run, n: int) -> Tensor:
+    """Of a node that the pass may not have reached. A weight is the same whatever its operand."""
+    if (linear := run.linear.get(n)) is None:
+        (x,), like = run.design.graph.nodes[n].operands, next(reversed(run.linear.values())).mean
+        linear = run.linearized(n, {x: Belief(like.new_zeros(0, *run.rows(x).shape))})
+    assert linear.matrix is not None
+    return linear.matrix
+
+
+def _through(weight: Truncated, var: Tensor, known: _Factored | None) -> tuple[Tensor, _Factored]:
     """The variance and correlations of W x. For independent entries of x, that variance is exact."""
-    right = _leading_directions(matrix.detach(), min(rank, *matrix.shape))
-    left = right @ matrix.T
+    rank = len(weight.right)
     if known is None:
-        core = _projected(var, right, right)
+        core = _projected(var, weight.right_pairs, rank)
     else:
-        link = _projected(known.gain, right, known.basis)
-        independent = (var - known.gain.square() * known.var).clamp_min(0)
-        core = _projected(independent, right, right) + link @ known.core @ link.mT
-    within = core.flatten(-2) @ _pairs(left, left)
-    beyond = coarsely(lambda v: F.linear(v, matrix.square() - (left.T @ right).square()), var)
+        link = _projected(known.gain, pairs(weight.right, known.basis), rank)
+        independent = var.addcmul(known.gain.square(), known.var, value=-1).clamp_min(0)
+        core = _projected(independent, weight.right_pairs, rank) + link @ known.core @ link.mT
+    within = coarsely(lambda flat: flat @ weight.left_pairs, core.flatten(-2))
+    beyond = coarsely(lambda v: F.linear(v, weight.rest), var)
     gain = within.new_ones(()).expand_as(within)
-    return (within + beyond).clamp_min(0), _Factored(left, core, within, gain)
+    return (within + beyond).clamp_min(0), _Factored(weight.left, core, within, gain)
 
 
-def _pairs(first: Tensor, second: Tensor) -> Tensor:
-    return (first[:, None] * second).flatten(0, 1)
-
-
-def _projected(diagonal: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """first diag(diagonal) secondᵀ for each row, as one matrix product."""
-    return F.linear(diagonal, _pairs(first, second)).unflatten(-1, (len(first), len(second)))
-
-
-def _leading_directions(matrix: Tensor, rank: int) -> Tensor:
-    """As rows, by subspace iteration from a fixed start. It is in the graph, and so follows the weights."""
-    right = probes(matrix.shape[:1], rank, 0, matrix) @ matrix
-    for _ in range(2):
-        right = torch.linalg.qr((right @ matrix.T @ matrix).T)[0].T
-    return right
-
-
-def gram_schmidt(matrix: Tensor, *_: Any) -> tuple[Tensor, None]:
-    """The first factor of `torch.linalg.qr`, up to signs, in operators that every export format has."""
-    found: list[Tensor] = []
-    for column in (matrix / (matrix.abs().amax((0, 1)) + TINY)).split(1, 1):
-        for basis in [torch.cat(found, 1)] * 2 if found else []:
-            column = column - basis @ (basis.T @ column)
-        # A column that the others span comes out as zero, and not as their rounding.
-        found.append(column / root(column.square().sum() + 1e-16))
-    return torch.cat(found, 1), None
+def _projected(diagonal: Tensor, paired: Tensor, rank: int) -> Tensor:
+    """A diag(diagonal) Bᵀ for each row, as one product with the `pairs` of A (`rank` rows) and B."""
+    return coarsely(lambda entries: F.linear(entries, paired), diagonal).unflatten(-1, (rank, -1))

@@ -22,7 +22,7 @@ from avp_fx.estimators.diagonal import Diagonal
 from avp_fx.estimators.exact_columns import ExactColumns, Factor
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.heuristics import ENTRY_WORK, MANY_COLUMNS_ERROR, MOST_SWEEPS, MOST_TAIL_COLUMNS
-from avp_fx.estimators.interface import Belief, Design, Estimator
+from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.run import Joint, Run
 from avp_fx.estimators.third_cumulant import measure_swept
 
@@ -75,14 +75,15 @@ class Sweeps(Estimator):
         return ("diagonal", "the sweeps account for its correlations") if is_left else None
 
     def finish(self, run: Run) -> None:
-        run.cotangents = dict(pulled_back(run, unit_seeds(run, {n: run.rows(n) for n in run.design.targets})))
         total = None
-        for key, source in reversed(run.sources.items()):
-            if (cotangent := run.cotangents.get(key.node)) is not None and key.is_site:
-                run.sensitivities[key.node] = source.sensitivity(cotangent)
-                total = plus(total, gram(run.sensitivities[key.node]))
-            elif cotangent is not None:
+        # Each cotangent is used as soon as it is made, so that a graph holds few of them at once.
+        for n, cotangent in pulled_back(run, unit_seeds(run, {n: run.rows(n) for n in run.design.targets})):
+            run.cotangents[n] = cotangent
+            if (source := run.sources.get(SourceKey(n, False))) is not None:
                 total = plus(total, source.gram(cotangent))
+            if (site := run.sources.get(SourceKey(n, True))) is not None:
+                run.sensitivities[n] = site.sensitivity(cotangent)
+                total = plus(total, gram(run.sensitivities[n]))
         means = run.target_means(run.beliefs)
         covariance = means.new_zeros(*means.shape, means.shape[-1]) if total is None else total
         run.cases = run.joint = Joint(means, covariance)

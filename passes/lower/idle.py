@@ -5,7 +5,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from avp_fx.core.layout import same_sizes
@@ -22,9 +21,11 @@ def drop_idle_operators(graph: fx.Graph) -> None:
         if node.op != "call_function" or not isinstance(node.meta.get("val"), Tensor):
             continue
         args: Any = node.args
-        if node.target in _RESHAPES:
+        if node.target == aten.sum.dim_IntList and _is_sum_of_one_term(node):
+            node.target, node.args = aten.squeeze.dims, args[:2]
+        elif node.target in _RESHAPES:
+            node.update_arg(0, _before_reshapes(node))
             node.target = aten.reshape.default
-            node.update_arg(0, _before_reshapes(args[0]))
         elif node.target == aten.permute.default and args[0].target == aten.permute.default:
             source, order = args[0].args
             node.args = source, [order[axis] for axis in args[1]]
@@ -32,15 +33,14 @@ def drop_idle_operators(graph: fx.Graph) -> None:
             node.replace_all_uses_with(source)
 
 
-def _before_reshapes(node: Any) -> fx.Node:
-    """A reshape copies by itself where it must. A copy that is not `contiguous` is there for its layout."""
-    while True:
-        is_copy = (
-            node.target == aten.clone.default and node.kwargs.get("memory_format") == torch.contiguous_format
-        )
-        if not (is_copy or node.target in _SAME_ORDER):
-            return node
-        node = node.args[0]
+def _before_reshapes(reshape: fx.Node) -> fx.Node:
+    """A reshape that must copy is traced as a copy and an `_unsafe_view`, and can make that copy itself."""
+    source: Any = reshape.args[0]
+    if reshape.target == aten._unsafe_view.default and source.target == aten.clone.default:
+        source = source.args[0]
+    while source.target in _SAME_ORDER:
+        source = source.args[0]
+    return source
 
 
 def _passed_on(node: fx.Node) -> Any:
@@ -50,19 +50,31 @@ def _passed_on(node: fx.Node) -> Any:
         return args[0]
     if node.target == aten.permute.default:
         return args[0] if [axis % len(args[1]) for axis in args[1]] == list(range(len(args[1]))) else None
+    if node.target == aten.sum.dim_IntList:
+        return args[0]
+    if node.target == aten.cat.default:
+        return args[0][0] if len(args[0]) == 1 else None
     if node.target in _PRODUCTS:
-        return args[0] if isinstance(args[1], int | float) and args[1] == 1 else None
+        return args[0] if _is_number(args[1], 1, aten.new_ones.default) else None
     if node.target == aten.add.Tensor and not node.kwargs:
-        return args[0] if _is_zero(args[1]) else args[1] if _is_zero(args[0]) else None
+        return next((a for a, b in (args, args[::-1]) if _is_number(b, 0, aten.new_zeros.default)), None)
     return None
 
 
-def _is_zero(x: Any) -> bool:
+def _is_sum_of_one_term(node: fx.Node) -> bool:
+    """Along axes that it then drops."""
+    x, axes, *keepdim = value(node.args)
+    is_plain = bool(axes) and not any(keepdim) and not node.kwargs and x.ndim > 0 and x.is_floating_point()
+    return is_plain and same_sizes([x.shape[axis] for axis in axes], [1] * len(axes))
+
+
+def _is_number(x: Any, number: int, maker: Any) -> bool:
+    """Or a tensor that `maker` has filled with it."""
     while getattr(x, "target", None) == aten.expand.default:
         x = x.args[0]
-    return getattr(x, "target", None) == aten.new_zeros.default
+    return x.target == maker if isinstance(x, fx.Node) else x == number
 
 
 def _is_alike(node: fx.Node, source: Any) -> bool:
-    own, other = value(node), value(source)
+    own, other = value((node, source))
     return isinstance(other, Tensor) and own.dtype == other.dtype and same_sizes(own.shape, other.shape)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
-from avp_fx.estimators.subspace import gram_schmidt
+from avp_fx.core.leading import gram_schmidt
 from tests.oracles import Function, assert_agrees, assert_close_on_average, mlp, score, tiled
 
 
@@ -60,7 +60,7 @@ def test_degenerate_weights_leave_values_and_gradients_finite(scale):
 
 def test_gram_schmidt_spans_what_qr_does():
     matrix = torch.randn(30, 5) * torch.logspace(0, 3, 5)
-    found, wanted = gram_schmidt(matrix)[0], torch.linalg.qr(matrix)[0]
+    found, wanted = gram_schmidt(matrix.T).T, torch.linalg.qr(matrix)[0]
     torch.testing.assert_close(found @ found.T, wanted @ wanted.T)
 
 
