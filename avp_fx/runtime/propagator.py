@@ -11,11 +11,11 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.errors import AccuracyError, DroppedCorrelationWarning
+from avp_fx.core.leading import ORTHONORMAL, gram_schmidt
 from avp_fx.core.numerics import TINY
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
 from avp_fx.estimators.fitted import Fitted
-from avp_fx.estimators.subspace import gram_schmidt
 from avp_fx.passes.analysis.cost import total_work
 from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
@@ -31,7 +31,7 @@ from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.verification.trial import Sample
 from avp_fx.runtime.verification.verdict import verified
 
-_SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, torch.ops.aten.linalg_qr.default: gram_schmidt}
+_SPELLED_OUT: dict[Any, Any] = {COLUMNS: signed_columns, ORTHONORMAL: gram_schmidt}
 
 
 # Inputs on which nothing varies, such as zeros or NaN, leave verification to so many later calls.
