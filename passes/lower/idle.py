@@ -15,22 +15,21 @@ _SAME_ORDER = _RESHAPES | {aten.unsqueeze.default, aten.squeeze.dim, aten.squeez
 _PRODUCTS = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar}
 
 
-def drop_idle_operators(graph: fx.Graph) -> None:
-    """It leaves the replaced nodes in the graph, without users."""
-    for node in graph.nodes:
-        if node.op != "call_function" or not isinstance(node.meta.get("val"), Tensor):
-            continue
-        args: Any = node.args
-        if node.target == aten.sum.dim_IntList and _is_sum_of_one_term(node):
-            node.target, node.args = aten.squeeze.dims, args[:2]
-        elif node.target in _RESHAPES:
-            node.update_arg(0, _before_reshapes(node))
-            node.target = aten.reshape.default
-        elif node.target == aten.permute.default and args[0].target == aten.permute.default:
-            source, order = args[0].args
-            node.args = source, [order[axis] for axis in args[1]]
-        if (source := _passed_on(node)) is not None and _is_alike(node, source):
-            node.replace_all_uses_with(source)
+def unless_idle(node: fx.Node) -> fx.Node:
+    """The node, which may now read an earlier view; or the operand that it would only pass on."""
+    if not isinstance(value(node), Tensor):
+        return node
+    args: Any = node.args
+    if node.target == aten.sum.dim_IntList and _is_sum_of_one_term(node):
+        node.target, node.args = aten.squeeze.dims, args[:2]
+    elif node.target in _RESHAPES:
+        node.update_arg(0, _before_reshapes(node))
+        node.target = aten.reshape.default
+    elif node.target == aten.permute.default and args[0].target == aten.permute.default:
+        source, order = args[0].args
+        node.args = source, [order[axis] for axis in args[1]]
+    source = _passed_on(node)
+    return source if source is not None and _is_alike(node, source) else node
 
 
 def _before_reshapes(reshape: fx.Node) -> fx.Node:
