@@ -50,7 +50,7 @@ class Transformed(CapturingModule):
         output = super().forward(*args, **kwargs)
         return output if self.calibration is None else self.calibration.forward(output)
 
-    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Propagator:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool | None) -> Propagator:
         state = Compilation(
             captured, captured.module, self.options, self.snapshot is not None, tuning=self.tuning
         )
@@ -160,7 +160,8 @@ def transform(
             "diag" drops all correlations.
         rank: The number of sketch columns, which trades time for accuracy. None picks it from the graph.
         method: "moments" matches Gaussian moments at each nonlinearity; "taylor" is first-order.
-        compile: Whether to run through Inductor. None does so on CUDA, and not on a CPU.
+        compile: Whether to run through Inductor. None does so on CUDA once the time spent in calls says
+            that it will pay, and never on a CPU. On CUDA, a shape that recurs is replayed in any case.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to capture
             with now, and not at the first call. A tuple may end in a dict of `select`'s keywords.
         select: A function of the model's output. The result is that function's moments. Its

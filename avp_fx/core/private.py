@@ -8,7 +8,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -28,12 +29,15 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.library import CustomOpDef
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._triton import has_triton
 
 _PACKAGE = Path(__file__).parents[1]
 # Frames that are never the user's: PyTorch's, this package's, Python's own, and generated code.
@@ -142,6 +146,12 @@ def hint(size: Any) -> int:
     return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
 
 
+def has_unbacked_sizes(example: Any) -> bool:
+    """Whether it has a size, or is a number, that depends on the values of a tensor."""
+    kinds = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    return any(free_unbacked_symbols(x) for x in pytree.tree_leaves(example) if isinstance(x, kinds))
+
+
 def hint_of(size: sympy.Expr, like: Tensor) -> int:
     shapes = fake_mode(like).shape_env
     with shapes.suppress_guards():
@@ -225,6 +235,64 @@ def any_batch_size() -> Iterator[None]:
     finally:
         with _selecting:
             torch._C._select_conv_backend = _selectors.pop()
+
+
+def any_number_of_recompiles() -> Any:
+    """Dynamo's limit is for code that then runs eagerly. With `fullgraph`, it would raise."""
+    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    return torch._inductor.list_mode_options()
+
+
+def with_inductor_settings(settings: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def patched(*args: Any) -> Any:
+        with torch._inductor.config.patch(settings):
+            return function(*args)
+
+    return patched
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def is_intercepted() -> bool:
+    """Whether a transform, a tracer or a mode expects to see each operator. A default device does not."""
+    modes = torch._C._len_torch_function_stack()
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or any_autocast()
+        or modes > 1
+        or (modes == 1 and not isinstance(torch._C._get_function_stack_at(0), DeviceContext))
+    )
+
+
+_KERNEL_SETTINGS = [
+    *(partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")),
+    *(getattr(torch._C, f"_get_cublas_allow_{x}_reduced_precision_reduction") for x in ("fp16", "bf16")),
+    *(getattr(torch._C, f"_get_{x}_sdp_enabled") for x in ("flash", "mem_efficient", "math", "cudnn")),
+    torch._C._get_cublas_allow_fp16_accumulation,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_cudnn_deterministic,
+    torch._C._get_deterministic_algorithms,
+]
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """The global flags by which PyTorch chooses a CUDA kernel, such as those for TF32."""
+    return tuple(map(operator.call, _KERNEL_SETTINGS))
+
+
+def end_allocating_to(pool: Any, device: torch.device) -> None:
+    """After a failed capture, some releases go on taking memory from its pool. The others raise here."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 class Findable(nn.Module):

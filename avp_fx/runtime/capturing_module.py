@@ -96,7 +96,7 @@ class CapturingModule(Stored, private.Findable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"cache": _Cache()})
 
-    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Any:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool | None) -> Any:
         """A program with `accepts(tensors)`, a `Run` `for_shapes(tensors)`, and a `portable` one to trace."""
         raise NotImplementedError
 
@@ -179,10 +179,9 @@ class CapturingModule(Stored, private.Findable):
             # What derives from the weights is cached, so it can carry no gradient.
             for table, name in captured.slots:
                 table[name] = table[name].detach() if table[name].requires_grad else table[name]
-        on_gpu = any(x.is_cuda for x in captured.examples)
         # Inductor takes no sparse tensors.
         dense = all(x.layout == torch.strided for x in captured.examples)
-        compiles = dense and (on_gpu if self.compiles is None else self.compiles)
+        compiles = dense and self.compiles
         program = self.build(captured, call, modes, compiles)
         settings = self.select, self.rates
         watch = Watch(captured.rehearsal, captured.observation, settings, captured.constants, frozen)

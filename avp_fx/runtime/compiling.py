@@ -1,6 +1,7 @@
 """Makes a function of a graph: its own Python code, or that through Inductor."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ Run = Callable[..., Sequence[Tensor]]
 
 # With a symbolic batch, Inductor would move the columns out of channels-last for each convolution.
 _INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm": True}
+
+
+def compile_seconds(module: fx.GraphModule) -> float:
+    """Roughly how long Inductor takes over this graph, for a GPU."""
+    return 20 + 0.03 * len(module.graph.nodes)
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:
@@ -31,9 +37,10 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
             values[place] = values[place].clone() if values[place].requires_grad else values[place].detach()
             private.maybe_mark_dynamic(values[place], varying[place])
         if (key := (torch.is_grad_enabled(), *(values[place].shape for place in varying))) in seen:
-            return compiled(*values)
+            with suppress(private.FailOnRecompileLimitHit):
+                return compiled(*values)
         seen.add(key)
-        with private.any_batch_size():
+        with private.any_batch_size(), private.any_number_of_recompiles():
             return compiled(*values)
 
     return run

@@ -40,7 +40,9 @@ Run = Callable[[Sequence[Tensor]], Any]
 
 
 class Propagator:
-    def __init__(self, state: Compilation, call: Call, modes: Modes, compiles: bool, has_rates: bool) -> None:
+    def __init__(
+        self, state: Compilation, call: Call, modes: Modes, compiles: bool | None, has_rates: bool
+    ) -> None:
         self._modes, self._compiles = modes, compiles
         # The user's own code knows nothing of `rates`.
         self._sample = _graph_sampler(state.captured) if has_rates else state.captured.sample
@@ -53,7 +55,7 @@ class Propagator:
         self._refusal, self._idle_trials = "", 0
 
     def _adopt(self, state: Compilation) -> None:
-        self.state, self._runner = state, Runner(state, self._compiles)
+        self.state, self._runner = state, Runner(state, self._compiles, recurs=True)
         self.accepts = private.shape_guard(state.captured.inputs)
         vars(self).pop("plan", None)
 
