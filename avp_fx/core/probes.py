@@ -1,7 +1,9 @@
 """Fixed directions along which a covariance is read. They are constants: no generator is touched."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -76,19 +78,43 @@ def _in_slabs(sizes: Sequence[int], rank: int, salt: int, device: torch.device) 
 
 
 _remembered: dict[tuple[Any, ...], Tensor] = {}
+_held: ContextVar[dict[tuple[Any, ...], Tensor] | None] = ContextVar("held", default=None)
+
+
+@contextmanager
+def held_columns() -> Iterator[dict[tuple[Any, ...], Tensor]]:
+    """Gathers the remembered tensors that are read here, for a replay that will read their memory again."""
+    held: dict[tuple[Any, ...], Tensor] = {}
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @torch.library.custom_op("avp_fx::signed_columns", mutates_args=())
 def _columns(sizes: Sequence[int], rank: int, salt: int, device: torch.device) -> Tensor:
     """One node to trace, and worked out once for each sequence length or size of image."""
-    if (signed := _remembered.get(key := (tuple(sizes), rank, salt, device))) is None:
+    key = tuple(sizes), rank, salt, device
+    if (held := _held.get()) is not None:
+        if key not in held:
+            held[key] = _remembered_columns(key)
+        return held[key].clone()
+    # Someone else's CUDA graph would outlive what is remembered, and its kernels have not run yet.
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return _in_slabs(*key)
+    return _remembered_columns(key).clone()
+
+
+def _remembered_columns(key: tuple[Any, ...]) -> Tensor:
+    if (signed := _remembered.get(key)) is None:
         signed = _in_slabs(*key)
         kept = [signed, *_remembered.values()]
         if len(kept) > _MOST_REMEMBERED or sum(x.nbytes for x in kept) > _MOST_REMEMBERED_BYTES:
             _remembered.clear()
         if signed.nbytes <= _MOST_REMEMBERED_BYTES:
             _remembered[key] = signed
-    return signed.clone()
+    return signed
 
 
 _columns.register_fake(lambda sizes, _, __, on: torch.empty(math.prod(sizes), dtype=torch.int16, device=on))
