@@ -106,10 +106,14 @@ class _FromDynamo(Transformed):
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Sequence[Any]]:
     """`options` are `cov`, `rank`, `method`, `verify` and `compile`, which here defaults to True."""
     try:
+        inductor = _inductor_settings(mode)
         settings = dict(options or {})
         compiles = settings.pop("compile", True)
         if unknown := set(settings) - {field.name for field in fields(Options)}:
@@ -129,7 +133,15 @@ def compile_graph(
         varying = iter(net.cache.latest.random)
         return [_carrier(x, next(varying)) if isinstance(x, Tensor | Moments) else x for x in results]
 
-    return run
+    return private.with_inductor_settings(inductor, run) if inductor else run
+
+
+def _inductor_settings(mode: str | None) -> dict[str, Any]:
+    """Those of the mode, but for Inductor's own CUDA graphs: on CUDA, every mode has our replay."""
+    modes = private.inductor_modes()
+    if (settings := modes.get(mode or "default")) is None:
+        raise OptionError(f"mode={mode!r} is unknown. Choose one of {tuple(modes)}.")
+    return {name: setting for name, setting in settings.items() if name != "triton.cudagraphs"}
 
 
 def _carrier(result: Any, varies: bool) -> Tensor:

@@ -112,3 +112,26 @@ def test_dynamos_settings_are_left_as_they_were():
     with pytest.raises(RuntimeError, match="graph break"):
         compiled(avp_fx.stochastic(model))(x, True)
     assert not torch._dynamo.config.allow_rnn
+
+
+@pytest.mark.parametrize(("mode", "tunes"), [("reduce-overhead", False), ("max-autotune", True)])
+def test_a_mode_reaches_inductor_without_its_cuda_graphs(mode, tunes, monkeypatch):
+    seen, config = set(), torch._inductor.config
+
+    def executable(module, compiles):
+        def run(*inputs):
+            seen.add((config.max_autotune, config.triton.cudagraphs) if compiles else None)
+            return module(*inputs)
+
+        return run
+
+    monkeypatch.setattr("avp_fx.runtime.runner.executable", executable)
+    x = torch.randn(3, 4)
+    output = torch.compile(avp_fx.stochastic(nn.Dropout(0.5)), backend="avp", mode=mode)(x)
+    torch.testing.assert_close(avp_fx.moments(output).var, x.square())
+    assert seen - {None} == {(tunes, False)}
+
+
+def test_an_unknown_mode_is_refused():
+    with pytest.raises(avp_fx.OptionError, match="reduce-overhead"):
+        torch.compile(avp_fx.stochastic(nn.Dropout(0.5)), backend="avp", mode="fastest")(torch.ones(2))
