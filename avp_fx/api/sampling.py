@@ -19,7 +19,7 @@ class MonteCarlo(CapturingModule):
         require_count("samples", samples, least=2)
         self.samples, self.stratified, self.shows = samples, stratified, shows
 
-    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool) -> Sampler:
+    def build(self, captured: Captured, call: Call, modes: Modes, compiles: bool | None) -> Sampler:
         return Sampler(captured, self.samples, self.stratified, compiles, self.shows)
 
 
