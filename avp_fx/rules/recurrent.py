@@ -37,13 +37,13 @@ def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return ((1 - update) * candidate + update * state[0],)
 
 
-_CELLS: dict[str, Cell] = {
+CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda a, b, _: ((a + b).tanh(),),
     "rnn_relu": lambda a, b, _: ((a + b).relu(),),
 }
-RECURRENT = {getattr(aten, name).input: cell for name, cell in _CELLS.items()}
+RECURRENT = {getattr(aten, name).input: cell for name, cell in CELLS.items()}
 
 
 def by_layer(op: Any, x: Tensor, start: Any, params: Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:
@@ -79,13 +79,13 @@ def _unrolled(cell: Cell, x: Tensor, start: Any, params: Sequence[Tensor], *sett
     return torch.cat(sequences, -1), *(torch.stack(parts) for parts in zip(*finals, strict=True))
 
 
-def _one_step(cell: Cell, x: Tensor, start: Any, w_input: Tensor, w_hidden: Tensor, *biases: Any) -> Any:
+def one_step(cell: Cell, x: Tensor, start: Any, w_input: Tensor, w_hidden: Tensor, *biases: Any) -> Any:
     b_input, b_hidden = with_defaults(biases, None, None)
     state = (start,) if isinstance(start, Tensor) else tuple(start)
     state = cell(F.linear(x, w_input, b_input), F.linear(state[0], w_hidden, b_hidden), state)
     return state[0] if isinstance(start, Tensor) else state
 
 
-for _name, _cell in _CELLS.items():
+for _name, _cell in CELLS.items():
     decomposition(getattr(aten, _name).input)(partial(_unrolled, _cell))
-    decomposition(getattr(aten, f"{_name}_cell").default)(partial(_one_step, _cell))
+    decomposition(getattr(aten, f"{_name}_cell").default)(partial(one_step, _cell))

@@ -178,5 +178,13 @@ def _grid_sample(op: Any, x: Random, grid: Tensor, mode: int, padding: int, alig
     return linear([x], [aligned(x, axes)], resample, spread, positions=axes)
 
 
+def grid_sampler(
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
+    """`aten.grid_sampler` may choose cuDNN's kernel, which cannot be traced."""
+    op = aten.grid_sampler_2d if input.ndim == 4 else aten.grid_sampler_3d
+    return op.default(input, grid, interpolation_mode, padding_mode, align_corners)
+
+
 for _op in (aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default):
-    rule(_op)(partial(_grid_sample, _op))
+    rule(_op)(partial(_grid_sample, grid_sampler))
