@@ -104,6 +104,10 @@ def resume_guards(values: Sequence[Any]) -> None:
     fake_mode(values).shape_env.frozen = False
 
 
+def mps_generators() -> list[torch.Generator]:
+    return [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+
+
 def quiet_fakes() -> Any:
     """A fake operator logs its error before it raises it."""
     return patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import bytecode, private
 from avp_fx.core.private import pytree
+from avp_fx.passes.capture.fused import unfused
 
 SEED = 0x5EED_AF9F
 """Of PyTorch's generators at the start of each such run."""
@@ -42,7 +43,7 @@ def calling_line(is_wanted: Callable[[str], bool] = bytecode.is_users) -> str:
 
 def default_generators() -> list[torch.Generator]:
     """Of the devices in use."""
-    return [torch.default_generator, *torch.cuda.default_generators]
+    return [torch.default_generator, *torch.cuda.default_generators, *private.mps_generators()]
 
 
 def stream_state() -> list[Tensor]:
@@ -111,7 +112,7 @@ class EagerRun(TorchFunctionMode):
                 # Another input may take the other branch.
                 branches = [branch(*args[3]) for branch in args[1:3]]
                 return branches[not args[0]]
-        return self.seen(func, args, kwargs)
+        return self.seen(unfused(func, args, kwargs), args, kwargs)
 
     def _inside(self, body: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -135,7 +136,8 @@ def is_same(first: Any, second: Any) -> bool:
     """Up to the rounding of a different kernel."""
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return isinstance(first, Tensor) == isinstance(second, Tensor)
-    if first.shape != second.shape or first.layout != torch.strided or not first.numel():
+    has_values = first.numel() and not (first.is_meta or private.is_fake(first))
+    if first.shape != second.shape or first.layout != torch.strided or not has_values:
         return first.shape == second.shape
     if not first.is_floating_point():
         return torch.equal(first, second)

@@ -24,6 +24,7 @@ from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
+from avp_fx.passes.capture.fused import unfused
 from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
 from avp_fx.passes.capture.likelihoods import LIKELIHOODS
 from avp_fx.passes.capture.modes import Modes
@@ -83,7 +84,8 @@ class Captured(NamedTuple):
 class _Exportable(TorchFunctionMode):
     """Spells out what export does not follow.
 
-    That is `.data`, through which Bayesian layers often draw noise; sparse products; and some losses.
+    That is `.data`, through which Bayesian layers often draw noise; sparse products; some losses; and
+    calls that a GPU fuses.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +95,7 @@ class _Exportable(TorchFunctionMode):
             return as_sparse_product(*args)
         if func in LIKELIHOODS and (loss := LIKELIHOODS[func](*args, **(kwargs or {}))) is not NotImplemented:
             return loss
-        return func(*args, **(kwargs or {}))
+        return unfused(func, args, kwargs)(*args, **(kwargs or {}))
 
 
 class _Flat(nn.Module):
