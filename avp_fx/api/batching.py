@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from avp_fx.api.batch_roles import Interface, Roles, roles_by_name, roles_by_position
 from avp_fx.api.labels import could_label
+from avp_fx.core.devices import moved
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
 
@@ -135,8 +136,8 @@ def _is_array(value: Any) -> bool:
 def _as_tensors(value: Any, model: nn.Module) -> Any:
     device = next((t.device for t in (*model.parameters(), *model.buffers())), None)
 
-    def moved(x: Any) -> Any:
+    def converted(x: Any) -> Any:
         x = torch.from_numpy(x.copy()) if _is_array(x) else x
-        return x.to(device) if isinstance(x, Tensor) else x
+        return moved(x, device) if isinstance(x, Tensor) else x
 
-    return pytree.tree_map(moved, value)
+    return pytree.tree_map(converted, value)

@@ -11,6 +11,7 @@ from avp_fx.api.batch_roles import Interface
 from avp_fx.api.batching import batches
 from avp_fx.core import private
 from avp_fx.core.cloning import cloned
+from avp_fx.core.devices import precise
 from avp_fx.core.errors import OptionError
 from avp_fx.core.storage import Stored
 from avp_fx.runtime.noisy_view import sharing_view
@@ -68,14 +69,16 @@ def add_batchnorm_noise(model: nn.Module, loader: Iterable[Any], *, progress: bo
     """
     view = sharing_view(model)
     seen = _statistics(view, loader, progress)
-    table = torch.cat(list(seen.values()), -1).double()
+    table = precise(torch.cat(list(seen.values()), -1))
     centre = table.mean(0)
     _, sizes, directions = torch.linalg.svd((table - centre).flatten(1), full_matrices=False)
     factors = (sizes[:, None] * directions / (len(table) - 1) ** 0.5)[: min(len(table) - 1, _MOST_FACTORS)]
     widths, draw = [x.shape[-1] for x in seen.values()], BatchStatistics.Draw()
     by_layer = centre.split(widths, -1), factors.unflatten(1, (2, -1)).split(widths, -1)
     for layer, *parts in zip(seen, *by_layer, strict=True):
-        own_centre, own_factors = (part.to(seen[layer].dtype).contiguous() for part in parts)
+        own_centre, own_factors = (
+            part.to(seen[layer].dtype).to(seen[layer].device).contiguous() for part in parts
+        )
         layer.batch_statistics = BatchStatistics(own_centre, own_factors, draw).train(layer.training)
         layer.register_forward_hook(BatchStatistics.vary)
     view.register_forward_pre_hook(draw.clear)

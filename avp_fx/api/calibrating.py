@@ -14,6 +14,7 @@ from avp_fx.api.batching import batches
 from avp_fx.api.labels import Labelled, Reading, Task, read_labels
 from avp_fx.api.token_labels import TokenLabels
 from avp_fx.api.transformed import Transformed
+from avp_fx.core.devices import precise
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import leaves
@@ -106,7 +107,7 @@ def _require_labels(count: int, least: int = _LEAST_LABELS, what: str = "labels"
 
 def _errors(pair: Labelled, reading: Reading) -> Tensor:
     """(2, *shape): squared errors and variances, both NaN where either is unknown."""
-    labels, mean, var = (x.cpu().double() for x in (reading.cleaned(pair), pair.result.mean, pair.result.var))
+    labels, mean, var = (precise(x) for x in (reading.cleaned(pair), pair.result.mean, pair.result.var))
     both = torch.stack(torch.atleast_1d((labels - mean).square(), var))
     both = both.masked_fill(~both.isfinite().all(0), torch.nan)
     return both[..., None] if pair.is_per_token else both
@@ -188,7 +189,7 @@ def _loss(result: Moments, labels: Tensor, reading: Reading, place: int) -> Tens
         losses = surprise(probs.gather(reading.axis, labels.nan_to_num(0).long()))[labels.isfinite()]
     else:
         losses = (labels * surprise(probs)).sum(reading.axis)
-    losses = losses[losses.isfinite()].cpu().double()
+    losses = precise(losses[losses.isfinite()])
     return torch.stack([losses.sum(), losses.new_tensor(len(losses))])
 
 

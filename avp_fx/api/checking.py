@@ -10,6 +10,7 @@ from torch import Tensor
 
 from avp_fx.api.sampling import MonteCarlo
 from avp_fx.api.transformed import Transformed
+from avp_fx.core.devices import precise
 from avp_fx.core.errors import OptionError, UntrackedAxisError
 from avp_fx.core.numerics import TINY, widened
 from avp_fx.core.options import require_count
@@ -125,7 +126,7 @@ def check(
     one_sample = 1 + float((fourth[varies] / var - var).nan_to_num(0).sum() / (4 * scale))
     std, true_std = std[varies], true_std[varies]
     ratios = (std / true_std).sort().values
-    ranks = torch.stack([x.argsort().argsort().double() for x in (std, true_std)])
+    ranks = torch.stack([precise(x.argsort().argsort()) for x in (std, true_std)])
     bias, low = float(ratios[len(ratios) // 2]), float(ratios[len(ratios) // 20])
     agreement = float(ranks.corrcoef()[0, 1]) if len(ratios) > 1 else 1.0
     worth = one_sample / max(sum(errors), one_sample / samples)
@@ -141,8 +142,8 @@ def _as_classifier(found: Moments, halves: Sequence[Moments], dim: Any, samples:
         ndim = found.mean.ndim
         dim = class_axis(found, None if ndim < 2 else 1 if ndim > 3 else -1)
     try:
-        probs = [x.probs(dim).double() for x in (found, *halves)]
-        information = [x.mutual_information(dim).double() for x in (found, *halves)]
+        probs = [precise(x.probs(dim)) for x in (found, *halves)]
+        information = [precise(x.mutual_information(dim)) for x in (found, *halves)]
     except UntrackedAxisError:
         return {}
     probs_var, info_var, info_bias = _errors_of_one_sample(halves[0], dim)
@@ -172,7 +173,7 @@ def _errors_of_one_sample(sampled: Moments, dim: int | None) -> tuple[float, flo
     axis = -1 if is_binary else dim % mean.ndim - mean.ndim  # type: ignore[operator]
 
     def whole(probs: Tensor) -> Tensor:
-        return (torch.stack([probs, 1 - probs], -1) if is_binary else probs).double().clamp_min(TINY)
+        return precise(torch.stack([probs, 1 - probs], -1) if is_binary else probs).clamp_min(TINY)
 
     centre = whole(mean)
     var = first = second = centre.new_zeros(())
@@ -186,4 +187,4 @@ def _errors_of_one_sample(sampled: Moments, dim: int | None) -> tuple[float, flo
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([x.flatten().cpu().double() for x in tensors])
+    return torch.cat([precise(x.flatten()) for x in tensors])

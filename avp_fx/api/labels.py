@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from avp_fx.core.devices import moved
 from avp_fx.core.errors import OptionError
 from avp_fx.results.calibration import softmax_axis
 from avp_fx.results.result import Moments
@@ -28,7 +29,7 @@ class Labelled(NamedTuple):
 
 def as_labels(labels: Any, device: torch.device) -> Tensor:
     try:
-        return torch.as_tensor(labels, device=device)
+        return moved(labels if isinstance(labels, Tensor) else torch.as_tensor(labels, device="cpu"), device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise OptionError(
             f"The labels are a {type(labels).__name__} that is no array of numbers. Give one tensor of them, "

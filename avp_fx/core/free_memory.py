@@ -26,6 +26,8 @@ def free_memory(device: torch.device) -> tuple[float, str]:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused, f"on {device}"
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()), "on the GPU"
     bounds = [*_of_machine(), *_of_containers(), *_of_process()] if device.type == "cpu" else []
     free, where = min(bounds, default=(math.inf, ""))
     return max(0, free), where

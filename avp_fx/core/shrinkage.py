@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from avp_fx.core.devices import precise
 from avp_fx.core.numerics import TINY
 
 # With so many columns for each entry, no eigenvalue is far off.
@@ -31,7 +32,7 @@ def trusted(factor: Tensor) -> Tensor:
     std = (factor.detach().square().sum(-1, keepdim=True) + TINY).sqrt()
     unit = (factor.detach() / std).nan_to_num(0, 0, 0).reshape(-1, size, rank)
     pieces = [unit] if torch.compiler.is_compiling() else unit.split(_ELEMENTS_AT_ONCE // (size * rank) + 1)
-    filters = torch.cat([_filter(piece.double()).to(factor.dtype) for piece in pieces])
+    filters = torch.cat([_filter(precise(piece)).to(factor.dtype).to(factor.device) for piece in pieces])
     filters = filters.reshape(*factor.shape[:-2], *filters.shape[1:])
     return factor @ filters if size > rank else filters @ (factor / std) * std
 

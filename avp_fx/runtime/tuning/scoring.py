@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from avp_fx.core.devices import precise
 from avp_fx.results.result import Moments
 from avp_fx.results.tuning import Measured
 from avp_fx.runtime.tuning.examples import Example
@@ -137,15 +138,15 @@ def score(
     ratios: dict[Any, list[Tensor]] = defaultdict(list)
     for example, halves, count in kept:
         for place, (ours, a, b) in enumerate(zip(predict(example), *halves, strict=True)):
-            flat = [torch.stack(x).double() for x in ([thinned(ours.mean), thinned(ours.std)], a[:2], b[:2])]
+            flat = [precise(torch.stack(x)) for x in ([thinned(ours.mean), thinned(ours.std)], a[:2], b[:2])]
             moments[place].append((flat[0], flat[1], flat[2], count))
             true = ((flat[1][1].square() + flat[2][1].square()) / 2).sqrt()
             # One length's bias must not hide behind another's, where there are entries enough to show it.
             shapes = tuple(x.shape[1:] for x in example) if len(true) >= _ENTRIES_FOR_A_BIAS else ()
             ratios[place, shapes].append((flat[0][1] / true)[true > 1e-4 * true.mean()])
             if informs and a.information is not None and b.information is not None:
-                own = ours.mutual_information(axes[place]).double()
-                information[place].append((own, a.information.double(), b.information.double(), count))
+                own = precise(ours.mutual_information(axes[place]))
+                information[place].append((own, precise(a.information), precise(b.information), count))
     biases = [float(torch.cat(own).nanmedian()) for own in ratios.values() if sum(map(len, own))]
     bias = max(biases, key=lambda x: abs(x - 1), default=math.nan)
     return Score(_worst(map(_error, moments)), _worst(map(_error, information)), bias)
