@@ -23,8 +23,10 @@ def interfaces(model, x, compile):
         backend = torch.compile(avp_fx.stochastic(model), backend="avp")
         found |= {"compiled, frozen": lambda: compiled(x), "backend": lambda: avp_fx.moments(backend(x))}
     found |= {"predict": lambda: avp_fx.predict(net, x.tensor_split(min(4, len(x))), progress=False)}
+    # A result that has been read already would answer from what it remembers.
     summaries = {
-        name: lambda name=name: getattr(out, name)(1) for name in ("probs", "entropy", "mutual_information")
+        name: lambda name=name: getattr(out.detach(), name)(1)
+        for name in ("probs", "entropy", "mutual_information")
     }
     return found | {"backward": backward} | summaries
 

@@ -123,7 +123,7 @@ class Correlation:
     def rows_for(self, index: Any, var: Tensor) -> "tuple[Correlation, slice, Any] | None":
         """Its part for the few rows that an index picks from, those rows, and the index within them."""
         first, *others = index if isinstance(index, tuple) and index else (index,)
-        is_plain = self.kind not in ("layer", "head") and self.labels is None and 0 in self.independent
+        is_plain = 0 in self.independent and self.can_be_cut(0)
         if not is_plain or torch.compiler.is_compiling() or type(first) not in (int, slice):
             return None
         rows = first if isinstance(first, slice) else slice(first, first + 1 or None)
@@ -136,6 +136,19 @@ class Correlation:
         gain = None if self.gain is None else self.gain[rows]
         few = replace(self, columns=part(self.columns), scales=part(self.scales), gain=gain)
         return few, rows, (slice(None) if isinstance(first, slice) else 0, *others)
+
+    def can_be_cut(self, axis: int) -> bool:
+        """Whether `narrowed` keeps the covariance along each other axis."""
+        is_plain = self.kind not in ("layer", "head") and self.labels is None
+        return is_plain and (self.kind != "gram" or axis in self.independent)
+
+    def narrowed(self, axis: int, start: int, length: int) -> "Correlation":
+        def part(stack: Any) -> Any:
+            is_broadcast = stack is None or stack.shape[axis + 1] == 1
+            return stack if is_broadcast else stack.narrow(axis + 1, start, length)
+
+        gain = None if self.gain is None else part(self.gain[None])[0]
+        return replace(self, columns=part(self.columns), scales=part(self.scales), gain=gain)
 
     def indexed(self, index: Any, var: Tensor) -> "Correlation":
         if self.kind == "head":
@@ -221,6 +234,8 @@ class Correlation:
 
     def draws(self, var: Tensor, count: int) -> Tensor:
         """(count, *shape) random deviations with every tracked correlation."""
+        if not count or not var.numel():
+            return var.new_zeros(count, *var.shape)
         if self.kind == "layer":
             return self._gained(self.layer_output(var).draws(count))
         if self.kind == "head":

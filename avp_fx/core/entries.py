@@ -10,7 +10,8 @@ from torch import Tensor
 from avp_fx.core.errors import UntrackedAxisError
 from avp_fx.core.private import hint
 
-_ELEMENTS_AT_ONCE = 2**20
+_ELEMENTS_AT_ONCE = 2**21
+_TIMES_ON_A_GPU = 16
 
 
 def numbered(shape: Sequence[int], axes: Iterable[int], device: torch.device) -> Tensor:
@@ -66,11 +67,16 @@ def same(numbers: Tensor, dim: int) -> Tensor:
     return along[..., None] == along[..., None, :]
 
 
+def elements_at_once(device: torch.device, on_a_cpu: int | None = None) -> int:
+    """On a CPU a piece should stay in the cache. A GPU needs enough work to be worth a launch."""
+    return (on_a_cpu or _ELEMENTS_AT_ONCE) * (1 if device.type == "cpu" else _TIMES_ON_A_GPU)
+
+
 def batches(points: Tensor, size: int) -> tuple[Tensor, ...]:
     """So few at a time that a tensor of this size for each takes little memory."""
     if torch.compiler.is_compiling():  # the split must not depend on a symbolic batch
         return points.split(64)
-    return points.split(max(1, _ELEMENTS_AT_ONCE // max(1, hint(size))))
+    return points.split(max(1, elements_at_once(points.device) // max(1, hint(size))))
 
 
 def untracked() -> UntrackedAxisError:

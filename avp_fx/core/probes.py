@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from avp_fx.core.constants import resident
 from avp_fx.core.layout import Map
 from avp_fx.core.precision import coarse
-from avp_fx.core.private import outside_tracing
 
 _PRIME = 2**31 - 1
 _SLAB = 2**18
@@ -102,17 +101,14 @@ def normal_points(count: int, dimensions: int, like: Tensor) -> Tensor:
 
 def are_uncorrelated(count: int, dimensions: int) -> bool:
     """Whether the covariance of so many `normal_points` is exactly the identity."""
-    return 3 * dimensions <= count
+    return 2 * dimensions <= count
 
 
 @torch.compiler.assume_constant_result
 def _constant_points(count: int, dimensions: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    with outside_tracing(), torch.device("cpu"):
-        return _normal_points(count, dimensions).to(device, dtype)
+    return resident(_normal_points, (count, dimensions), device, dtype)
 
 
-@lru_cache(maxsize=8)
-@torch.inference_mode(False)
 def _normal_points(count: int, dimensions: int) -> Tensor:
     # Sobol's later dimensions are poorly spread at these counts, and run out: start afresh instead.
     widths = [min(1024, dimensions - start) for start in range(0, dimensions, 1024)]

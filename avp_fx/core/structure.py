@@ -20,7 +20,7 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dty
 class Leaf:
     """The base of `Moments`, which stands whole where a tensor would."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from avp_fx.core.constants import has_values
 from avp_fx.core.entries import is_basic, numbered, picked
 
 _snapshots: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -72,7 +73,7 @@ def snapshot(weight: Tensor) -> Tensor:
 
     The values are compared, since a write through `.data` leaves no other trace.
     """
-    if torch.compiler.is_compiling() or not _is_comparable(weight):
+    if not _is_comparable(weight):
         return weight.clone(memory_format=torch.contiguous_format)
     for kept in list(_snapshots.values()):
         alike = (kept.shape, kept.dtype) == (weight.shape, weight.dtype) and not kept.requires_grad
@@ -84,10 +85,4 @@ def snapshot(weight: Tensor) -> Tensor:
 
 def _is_comparable(weight: Tensor) -> bool:
     """On a GPU a comparison would wait for the device; and a gradient must pass through a copy of its own."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.device.type == "cpu"
-    if not is_plain or (weight.requires_grad and torch.is_grad_enabled()):
-        return False
-    try:
-        return bool(weight.data_ptr())
-    except RuntimeError:  # under a transform of torch.func
-        return False
+    return has_values(weight) and weight.is_cpu and not (weight.requires_grad and torch.is_grad_enabled())

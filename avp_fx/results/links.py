@@ -82,6 +82,7 @@ def _integrated(kind: LinkKind, dim: int, logits: Logits, dense: bool, tails: bo
     for values, weights in logits.points(dim, tails):
         # A masked class has log-probability −∞ at every point, and so no variance.
         change = (function(values, dim + 1) - centre).masked_fill(centre.isneginf(), 0)
+        weights = values.new_ones(values.shape[0], *[1] * centre.ndim) if weights is None else weights
         weighted = change * weights
         total, shift = total + weights.sum(0), shift + weighted.sum(0)
         power = power + (weighted * change).sum(0)

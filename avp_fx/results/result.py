@@ -15,12 +15,12 @@ from avp_fx.core.errors import OptionError
 from avp_fx.core.joining import joined
 from avp_fx.core.numerics import plus, root, widened
 from avp_fx.core.options import as_variance, require_fit
-from avp_fx.core.private import pytree, register_container
+from avp_fx.core.private import no_autocast, pytree, register_container
 from avp_fx.core.skew import Skew
 from avp_fx.core.storage import FORMAT, checked
 from avp_fx.core.structure import Leaf
 from avp_fx.core.tables import Table
-from avp_fx.results import classification, links
+from avp_fx.results import classification, last_read, links
 from avp_fx.results.links import LinkKind
 from avp_fx.results.logits import Logits
 from avp_fx.results.tally import Tally, Tallying
@@ -251,7 +251,7 @@ class Moments(Leaf):
         if self._link is not None and not self._link.kind.startswith("log"):
             self._class_axis(dim)
             return self.mean
-        return self._classes(dim).probs()
+        return self._classes(dim, informs=False).probs.clone()
 
     def entropy(self, dim: int | None = -1) -> Tensor:
         """The entropy of `probs`, in nats: total uncertainty."""
@@ -261,20 +261,35 @@ class Moments(Leaf):
 
     def mutual_information(self, dim: int | None = -1) -> Tensor:
         """The part of `entropy` that the noise causes: epistemic uncertainty (BALD)."""
-        return self._per_row(self._classes(dim).mutual_information(), dim)
+        return self._per_row(self._classes(dim, informs=True).mutual_information(), dim)
 
     def _per_row(self, found: Tensor, dim: int | None) -> Tensor:
         """A lone binary logit loses its axis, as several classes do."""
         return found.squeeze(dim) if dim is not None and found.ndim == self.mean.ndim > 1 else found
 
-    def _classes(self, dim: int | None) -> classification.Classes:
+    def _classes(self, dim: int | None, informs: bool) -> classification.Averaged:
         axis, link = self._class_axis(dim), self._link
         if self._tally is not None:
             # Noise that was added later is in no tally.
             return (self._tally if self._aleatoric is None else Tally()).classes(axis)
-        if link is not None and link.logits is not None:
-            return classification.integrated(link.logits._as_logits, axis, None)
-        return classification.integrated(self._as_logits, axis, self._kind)
+        source = self if link is None or link.logits is None else link.logits
+
+        def read(informs: bool) -> classification.Averaged:
+            return classification.integrated(source._as_logits, axis, source._kind, informs)
+
+        if torch.compiler.is_compiling():
+            return read(informs)
+        with no_autocast():
+            if not last_read.can_share(pytree.tree_leaves(source)):
+                return read(informs)
+            return last_read.shared(self, axis, source._exposed, lambda: read(True))
+
+    @property
+    def _exposed(self) -> list[Tensor]:
+        """The tensors that a user can write to. `covariance` gives a view of a gram."""
+        own = self._correlation
+        gram = own.columns if own is not None and own.kind == "gram" else None
+        return [x for x in (self.mean, self._epistemic, self._aleatoric, gram) if x is not None]
 
     @property
     def _kind(self) -> LinkKind | None:
