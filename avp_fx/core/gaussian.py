@@ -5,13 +5,15 @@ that the slope leaves unexplained. At v = 0 these are f(μ), f′(μ) and 0.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from avp_fx.core.constants import constant
+from avp_fx.core.entries import batches
 from avp_fx.core.layout import Map
 from avp_fx.core.numerics import TINY, finite, root
 
@@ -166,16 +168,15 @@ def _grid(points: int, like: Tensor) -> tuple[Tensor, Tensor]:
     heights = [width * math.exp(-node * node / 2) for node, width in zip(nodes, widths, strict=True)]
     total = sum(heights)
     scale = math.sqrt(total / sum(height * node * node for height, node in zip(heights, nodes, strict=True)))
-    table = like.new_tensor([[n * scale for n in nodes], [h / total for h in heights]])
+    table = constant([[n * scale for n in nodes], [h / total for h in heights]], like)
     z, weights = table.reshape(2, -1, *[1] * like.ndim)
     return z, weights
 
 
-def expectation(function: Map, mean: Tensor, var: Tensor, points: int) -> Tensor:
-    """E f(x) alone, a node at a time, so that it suits the largest outputs."""
-    std = root(var)
-    terms = (weight * function(mean + std * z) for z, weight in zip(*_grid(points, mean), strict=True))
-    return sum(terms, torch.zeros_like(mean))
+def weighted_points(mean: Tensor, var: Tensor, points: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Values of x and their weights, a few at a time, so that it suits the largest outputs."""
+    std, (nodes, weights) = root(var), (batches(x, mean.numel()) for x in _grid(points, mean))
+    return ((mean.addcmul(z, std), weight) for z, weight in zip(nodes, weights, strict=True))
 
 
 def integrated(function: Map, mean: Tensor, var: Tensor, points: int, one_signed: bool) -> Matched:

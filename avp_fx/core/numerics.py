@@ -55,14 +55,15 @@ def cholesky(gram: Tensor) -> Tensor:
 
     Spelled out because `torch.linalg.cholesky` rejects singular matrices and has no ONNX form.
     """
-    floor = diagonal_of(gram) * (8 * torch.finfo(gram.dtype).eps)
+    floor = (diagonal_of(gram) * (8 * torch.finfo(gram.dtype).eps)).clamp_min(TINY)
+    gram = gram.addcmul(floor[..., None], torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device))
     columns = []
     for k in range(gram.shape[-1]):
-        left = root(diagonal_of(gram).clamp_min(0) + floor)
+        left = diagonal_of(gram).maximum(floor).sqrt()
         # No entry can exceed its deviation. Past the matrix's rank, rounding errors would grow without end.
         column = (gram[..., k] / left[..., k, None]).clamp(-left, left)
         columns.append(column)
-        gram = gram - column[..., :, None] * column[..., None, :]
+        gram = gram.addcmul(column[..., :, None], column[..., None, :], value=-1)
     return torch.stack(columns)
 
 
