@@ -190,7 +190,7 @@ def test_empty_and_unbatched_inputs(outputs):
 
 
 def test_the_factor_of_a_singular_matrix_stays_finite():
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     root = torch.randn(50, 61, 32, generator=generator) * torch.logspace(0, -3, 32)
     gram = (root @ root.mT) * (1 + 1e-6 * torch.randn(50, 61, 61, generator=generator))
     columns = cholesky(gram)

@@ -25,6 +25,7 @@ EXAMPLES = {
     "training_on_the_likelihood": r"step 600: negative log-likelihood -0\.",
     "text_classifier": r"0\.00\d +0\.0\d+ +Two hours|0\.99\d",
 }
+pytestmark = pytest.mark.cpu
 SLOW_EXAMPLES = "text_classifier", "segmentation"
 
 

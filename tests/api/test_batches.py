@@ -71,7 +71,7 @@ EXTRAS = {"idx": INDEX, "text": ["a"] * 6, "special_tokens_mask": 1 - PADDING}
         (Masked, (X, INDEX, Y, ["a.png"] * 6), [X], Y),
         (Masked, (X, MASK, Y, torch.arange(6)), [X, MASK], Y),
         (Masked, (X, Y, X[:, 0].abs()), [X], Y),
-        (Masked, (X.numpy(), Y.numpy()), [X], Y),
+        (Masked, (X.cpu().numpy(), Y.cpu().numpy()), [X], Y),
         (Masked, {"image": X, "label": Y, "idx": INDEX, "path": ["a"] * 6}, [X], Y),
         (Masked, {"image": X, "mask": MASK, "label": Y}, [MASK, X], Y),
         (TakesDict, {"image": X, "keep": MASK, "label": Y}, [X, MASK, Y], Y),
@@ -115,7 +115,7 @@ def test_a_first_mask_of_ones_settles_nothing():
 
 
 def test_a_lone_batch_is_a_loader_and_a_data_set_is_not():
-    for loader in (X, X.numpy(), (X, Y), {"x": X}, TensorDataset(X, Y)):
+    for loader in (X, X.cpu().numpy(), (X, Y), {"x": X}, TensorDataset(X, Y)):
         (found,) = read(Masked(), loader)
         torch.testing.assert_close(found.tensors, [X])
     assert len(read(Masked(), X.split(3))) == 2

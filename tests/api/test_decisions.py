@@ -176,7 +176,7 @@ def test_pictures_draw_what_they_are_given():
     net, x = avp_fx.transform(mlp(1, 16, 1)), torch.randn(50, 1)
     result = net(x).with_aleatoric(0.1)
     line = avp_fx.plot.band(x, result, data=(x, x)).axes[0].lines[0]
-    assert line.get_ydata() == pytest.approx(result.mean.detach()[x[:, 0].argsort(), 0].numpy())
+    assert line.get_ydata() == pytest.approx(result.mean.detach()[x[:, 0].argsort(), 0].cpu().numpy())
     report = avp_fx.check(net, x, samples=64, progress=False)
     assert len(avp_fx.plot.agreement(report).axes[0].collections[0].get_offsets()) == 50
     wide = avp_fx.Moments(torch.zeros(20000), 1.0)

@@ -35,7 +35,7 @@ def with_gaps(labels, mark):
 FORMS = {
     "float": lambda y: y.float(),
     "column": lambda y: y[:, None],
-    "numpy": lambda y: y.numpy(),
+    "numpy": lambda y: y.cpu().numpy(),
     "list": lambda y: y.tolist(),
     "one-hot": F.one_hot,
     "float one-hot": lambda y: F.one_hot(y).double(),

@@ -12,6 +12,7 @@ import torch
 import avp_fx
 from avp_fx.core.storage import FORMAT
 
+pytestmark = pytest.mark.cpu
 FOLDER = Path(__file__).parent / "stored"
 
 

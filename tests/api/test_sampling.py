@@ -123,7 +123,7 @@ def test_all_samples_count_where_they_cannot_be_kept(ending, monkeypatch):
     joined = concatenated([sampler(*both[:, :2]), sampler(*both[:, 2:])])
     apart = (ending(both[0]) - ending(both[1])).movedim(1, -1) / 2
     probs = both.softmax(2)
-    for same in (result, pickle.loads(pickle.dumps(result)), result.to("cpu"), joined):
+    for same in (result, pickle.loads(pickle.dumps(result)), result.to(both.device), joined):
         torch.testing.assert_close(same.probs(1), probs.mean(0))
         torch.testing.assert_close(same.entropy(1), torch.special.entr(probs.mean(0)).sum(1))
         torch.testing.assert_close(same.mutual_information(1), information(probs, 1))

@@ -39,7 +39,7 @@ class NoisyTokens(Reader):
 
 
 def inputs(length):
-    generator = torch.Generator().manual_seed(length)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(length)
     x, context = (torch.randn(3, *shape, generator=generator).double() for shape in ((length, 8), (2,)))
     return x, 3 * context.sign() + context, torch.ones(3, length, dtype=torch.bool)
 

@@ -49,7 +49,9 @@ class Decoder(nn.Module):
 
 
 def tokens(rows, length):
-    return torch.randint(1, 50, (rows, length), generator=torch.Generator().manual_seed(length))
+    return torch.randint(
+        1, 50, (rows, length), generator=torch.Generator(torch.get_default_device()).manual_seed(length)
+    )
 
 
 @cache

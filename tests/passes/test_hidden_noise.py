@@ -170,6 +170,7 @@ def seeded():
     return torch.Generator().manual_seed(1)
 
 
+@pytest.mark.cpu
 def test_a_seeded_draw_is_a_constant_and_an_advancing_generator_is_noise():
     def forward(self, x):
         generator = self.reseeded.manual_seed(2)
@@ -199,6 +200,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
+@pytest.mark.cpu
 def test_generators_that_no_graph_can_hold_are_refused(cause):
     with pytest.raises(avp_fx.CaptureError, match=cause):
         avp_fx.transform(Function(REFUSED[cause]))(X)

@@ -114,6 +114,7 @@ def test_a_large_row_gives_the_same_in_pieces(estimator, drop, rows, cuts, monke
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.cpu
 def test_what_fits_only_in_pieces_is_not_refused(cuts, monkeypatch):
     model, x = UNet(nn.Dropout(0.3)).eval(), torch.randn(1, 2, 64, 64)
     monkeypatch.setattr(probes, "_remembered", {})

@@ -24,7 +24,8 @@ MEAN, STD = torch.cartesian_prod(torch.linspace(-4, 4, 9), torch.tensor([1e-3, 0
 
 def integrated(function):
     z = torch.linspace(-9, 9, 40001, dtype=torch.float64)[:, None]
-    weights, values = (-z.square() / 2).softmax(0), function(MEAN + STD * z)
+    # CUDA's hardswish takes its sixth from float32, even in float64.
+    weights, values = (-z.square() / 2).softmax(0), function((MEAN + STD * z).cpu()).to(z.device)
     mean = (weights * values).sum(0)
     return mean, (weights * (values - mean).square()).sum(0).sqrt()
 

@@ -41,7 +41,10 @@ SITES = {
     "floored": (function(lambda x: x / 0.8 * (0.8 + torch.rand(x.shape[0], 1, 1)).floor_()), (2, 3, 4)),
     "additive": (function(lambda x: x + 0.3 * torch.randn_like(x)), (2, 4)),
     "multiplicative": (function(lambda x: x * torch.empty_like(x).normal_(1, 0.3)), (2, 4)),
-    "normal": (function(lambda x: torch.normal(x, x.abs()) + torch.normal(0.0, 0.5, (4,))), (2, 4)),
+    "normal": (
+        function(lambda x: torch.normal(x, x.abs()) + torch.normal(0.0, 0.5, (4,), device=x.device)),
+        (2, 4),
+    ),
     "uniform": (function(lambda x: x + torch.empty_like(x).uniform_(-1, 2)), (2, 4)),
     "distribution": (
         function(lambda x: torch.distributions.Normal(x, 0.5, validate_args=False).rsample()),

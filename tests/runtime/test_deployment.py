@@ -75,6 +75,7 @@ def exported(name):
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("mlp", "unet"))) for name in MODELS],
 )
+@pytest.mark.cpu
 def test_export_and_onnx_give_the_eager_result(name, tmp_path):
     program, x, expected = exported(name)
     torch.export.save(program, tmp_path / "net.pt2")

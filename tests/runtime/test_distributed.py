@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import avp_fx
 from tests.oracles import mlp
 
+pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parents[2]
 
 

@@ -8,6 +8,7 @@ import avp_fx
 from avp_fx.core import free_memory as system
 from tests.oracles import Function, mlp
 
+pytestmark = pytest.mark.cpu
 MIB, CPU = 2**20, torch.device("cpu")
 
 
