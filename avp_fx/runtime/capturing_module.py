@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from avp_fx.core import private, structure
+from avp_fx.core.autocast import current_autocast, under_autocast
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.core.options import Select, require_fraction
@@ -109,9 +110,9 @@ class CapturingModule(Stored, private.Findable):
         call = as_call(args, kwargs)
         if torch.compiler.is_exporting() and any(map(private.is_fake, call.tensors)):
             return self._exported(call)
-        if not private.any_autocast():
+        if not call.autocast:
             return self.prepared(call)(call.tensors)
-        # The rewritten graph chooses its own precision: a variance cannot be kept in float16.
+        # The capture holds the model's casts. Any more would round variances to float16.
         with private.no_autocast():
             return self.prepared(call)(call.tensors)
 
@@ -134,11 +135,19 @@ class CapturingModule(Stored, private.Findable):
             )
 
         entries = self._entries(call)
-        return _untraced(find)(call.tensors)
+        with ExitStack() as regions:
+            for kind, _ in call.autocast:
+                regions.enter_context(torch.autocast(kind, enabled=False))
+            return _untraced(find)(call.tensors)
 
     def prepared(self, call: Call) -> Run:
         cache = self.cache
-        key = call.template, call.uncertain, *[(x.dtype, x.device, x.shape) for x in call.tensors]
+        key = (
+            call.template,
+            call.uncertain,
+            call.autocast,
+            *[(x.dtype, x.device, x.shape) for x in call.tensors],
+        )
         found = cache.by_shapes.get(key)
         if found is None or found[0].is_stale():
             with capturing():
@@ -169,10 +178,10 @@ class CapturingModule(Stored, private.Findable):
         def captured_with(modes: Modes, call: Call, few_rows: Call | None = None) -> Captured:
             return capture(model, modes, call, varying, self.select, Rates(self.rates), few_rows)
 
-        tried = affordable(
-            model, call, getattr(self, "options", None), getattr(self, "tuning", None), captured_with
-        )
-        modes = self.modes(tried)
+        options, tuning = getattr(self, "options", None), getattr(self, "tuning", None)
+        with under_autocast(call.autocast):
+            tried = affordable(model, call, options, tuning, captured_with)
+            modes = self.modes(tried)
         captured = captured_with(modes, call, None if tried is call else tried)
         frozen = self.snapshot is not None
         if frozen:
@@ -213,10 +222,12 @@ class CapturingModule(Stored, private.Findable):
 @torch.compiler.assume_constant_result
 def _traced_entry(identity: int, *arguments: Any) -> int:
     net: CapturingModule = private.found_by_id(identity)
+    # Each thread has its own. Dynamo guards on it.
+    autocast = current_autocast()
 
     def find() -> int:
         with capturing():
-            entry = net._entry(as_call(*structure.from_constants(*arguments)))
+            entry = net._entry(as_call(*structure.from_constants(*arguments))._replace(autocast=autocast))
             entry.portable, net.cache.latest = entry.program.portable, entry.program
         net.cache.traced.append(entry)
         return len(net.cache.traced) - 1
@@ -239,17 +250,19 @@ def capturing() -> Iterator[None]:
         # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
         after.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
+        # Only the user's own code runs under it.
+        after.enter_context(under_autocast(()))
         yield
 
 
 def signature(call: Call) -> Any:
     """Calls that differ in this never share a capture."""
-    return call.template, call.uncertain, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
+    return call.template, call.uncertain, call.autocast, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     if not kwargs and all(type(x) is Tensor for x in args):
-        return Call(structure.positional(len(args)), (False,) * len(args), args)
+        return Call(structure.positional(len(args)), (False,) * len(args), args, current_autocast())
     inputs, template = structure.split((args, dict(sorted(kwargs.items()))), "input")
     tensors: list[Tensor] = []
     for x in inputs:
@@ -259,4 +272,4 @@ def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
                 "two models as one, or pass avp_fx.Moments(x.mean, x.var) to declare the entries independent."
             )
         tensors += [x.mean, x.var] if isinstance(x, Moments) else [x]
-    return Call(template, tuple(isinstance(x, Moments) for x in inputs), tensors)
+    return Call(template, tuple(isinstance(x, Moments) for x in inputs), tensors, current_autocast())

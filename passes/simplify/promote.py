@@ -2,7 +2,7 @@
 
 The random part of the graph works in one type, float32 or float64, and the fixed values that it reads are
 cast to that. So no square, reciprocal or negation is taken in a type that cannot hold it. The fixed part
-stays in the model's own types.
+stays in the model's own types. Each product notes the type that it had, for `lower/narrow.py`.
 """
 
 from functools import partial
@@ -13,9 +13,12 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.numerics import wide_type
+from avp_fx.core.precision import HALF_TYPES, Precision
 from avp_fx.core.private import hint, pytree
 from avp_fx.passes import editing
 from avp_fx.passes.editing import arguments, aten, emit, family, is_random, reads_values, value
+from avp_fx.passes.precisions import PRODUCTS, note_precision, precision_of
+from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.noise import DROP
 from avp_fx.rules.registry import is_pointwise
 
@@ -31,6 +34,8 @@ def promote(graph: fx.Graph) -> None:
     # A cast that only an output reads is made again at the end.
     computed = (x for x in editing.random_nodes(graph) if x.target != aten._to_copy.default)
     dtype = torch.float64 if torch.float64 in map(_float_type, computed) else torch.float32
+    if dtype == torch.float32:
+        _note_precisions(graph)
 
     def retyped(x: Any) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point():
@@ -46,6 +51,24 @@ def promote(graph: fx.Graph) -> None:
         elif not reads_values(node) and isinstance(value(node), Tensor) and is_random(node.args[0]):
             # `zeros_like` of a random tensor is fixed, and so keeps the model's type.
             node.update_kwarg("dtype", value(node).dtype)
+
+
+def _note_precisions(graph: fx.Graph) -> None:
+    """Nothing, unless noise goes through a product in half precision."""
+    found: dict[fx.Node, Precision | None] = {}
+    for node in editing.random_nodes(graph):
+        if family(node) in PRODUCTS:
+            dtype = _float_type(node)
+            is_half = dtype is not None and dtype in HALF_TYPES
+            found[node] = Precision(dtype, node.target == ATTENTION) if is_half else precision_of(node)
+    if not any(found.values()):
+        return
+    for node in list(graph.nodes):
+        if is_random(node):
+            note_precision(node, found.get(node) or Precision(torch.float32))
+        elif node.target == aten.matmul.default and precision_of(node) == Precision(torch.bfloat16, True):
+            # Fixed scores, as the plain product whose sums can be kept.
+            editing.substitute(node, editing.TracedThrough(torch.matmul))
 
 
 def _read_by_index(node: fx.Node) -> None:
