@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from avp_fx.core import precision
+from avp_fx.core import precision, private
 from avp_fx.core.options import Options
 from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
 from avp_fx.passes.analysis.binding import bind_rules
@@ -23,9 +23,11 @@ from avp_fx.passes.lower.fold import fold_constants
 from avp_fx.passes.lower.narrow import narrow
 from avp_fx.passes.lower.prefix import Prefix, fixed_part
 from avp_fx.passes.lower.rewrite import Propagation, rewrite
+from avp_fx.passes.lower.stack import stack_products
 from avp_fx.passes.plan.explain import exactness
 from avp_fx.passes.plan.planner import Decision, plan
 from avp_fx.passes.plan.tuned import tuned
+from avp_fx.passes.precisions import half_types
 from avp_fx.passes.simplify import dropout, layers, maxima, patterns, quadratic_forms, softmaxes
 from avp_fx.passes.simplify.decompose import decompose
 from avp_fx.passes.simplify.endings import Ending, find_endings
@@ -133,8 +135,9 @@ def _narrow(state: Compilation) -> None:
     design = state.decision.design
     large = sum(node.push_work for node in design.graph.nodes) > LEAST_WORK_FOR_BFLOAT16
     rough = design.matches_moments and state.options.cov != "full" and not state.is_exact
-    state.bfloat16 = state.bfloat16 and large and rough and precision.has_bfloat16(state.device)
-    state.module = narrow(state.traced, state.bfloat16)
+    allowed = state.bfloat16 and precision.suits_bfloat16(state.device, half_types(state.facts.nodes))
+    state.bfloat16 = allowed and large and rough
+    state.module = narrow(state.traced, state.bfloat16, allowed)
 
 
 def _fold(state: Compilation) -> None:
@@ -182,12 +185,14 @@ PASSES: list[tuple[str, Pass]] = [
     ("apply the tuning", _apply_tuning),
     ("rewrite", _rewrite),
     ("narrow", _narrow),
+    ("stack", lambda state: stack_products(state.module.graph, len(state.captured.slots))),
     ("fold", _fold),
 ]
 
 
 def run_passes(state: Compilation, start: str | None = None) -> Compilation:
     for name, run in dropwhile(lambda named: start not in (None, named[0]), PASSES):
-        run(state)
+        with private.no_autocast():
+            run(state)
         log.debug("After %s:\n%s", name, state.module.graph)
     return state

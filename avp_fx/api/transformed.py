@@ -71,7 +71,8 @@ class Transformed(CapturingModule):
         """Each noise site's share of the output's variance: what it causes alone, over the sum for all."""
         call = as_call(args, kwargs)
         self.prepared(call)
-        return self.cache.latest.attribute(call.tensors)
+        with private.no_autocast():
+            return self.cache.latest.attribute(call.tensors)
 
     def tune(self, *args: Any, progress: bool = True, **kwargs: Any) -> "Transformed":
         """Fits a cheaper plan to samples of the model on these inputs. It freezes the module, and returns it.

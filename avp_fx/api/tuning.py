@@ -31,12 +31,12 @@ _MOST_INPUT_BYTES = 2**29
 @torch.no_grad()
 def fit(net: CapturingModule, args: tuple[Any, ...], kwargs: dict[str, Any], progress: bool) -> Tuning:
     """`net` is frozen and untuned."""
+    program, calls = _captured(net, _calls(net, args, kwargs))
+    _require_finite_outputs(program, calls)
+    program.verify(calls[0].tensors)
+    cache = net.cache
+    fitted_on, taken = _in_tiles(net, program, calls)
     with private.no_autocast():
-        program, calls = _captured(net, _calls(net, args, kwargs))
-        _require_finite_outputs(program, calls)
-        program.verify(calls[0].tensors)
-        cache = net.cache
-        fitted_on, taken = _in_tiles(net, program, calls)
         with own_generator(program.state.device, 0):
             examples, tensors = _examples(fitted_on, taken[0]), [list(x.tensors) for x in taken]
             found = Search(fitted_on.state, examples, tensors, progress).best()

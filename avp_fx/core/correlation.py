@@ -24,7 +24,7 @@ from avp_fx.core.errors import PlanTooLargeError
 from avp_fx.core.free_memory import free_memory
 from avp_fx.core.layer_output import Arrangement, LayerOutput
 from avp_fx.core.masked_layer import MaskedLayer, Window
-from avp_fx.core.numerics import cholesky, root
+from avp_fx.core.numerics import cholesky, root, widened
 from avp_fx.core.private import hint, register_container
 from avp_fx.core.probes import normal_points
 from avp_fx.core.rows import Rows
@@ -98,7 +98,7 @@ class Correlation:
     @property
     def head(self) -> WideHead:
         assert self.kind == "head" and self.scales is not None
-        return WideHead(self.columns, self.scales)
+        return WideHead(self.columns, widened(self.scales))
 
     def multiplied_out(self) -> "Correlation":
         """A head as a plain sketch, which is as many times the result's size as it has columns."""

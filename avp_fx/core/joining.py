@@ -65,8 +65,7 @@ def _same_head(first: Correlation, other: Correlation) -> bool:
     """Whether the two have one weight, and a first axis that is not its words."""
     if not first.kind == other.kind == "head" or first.columns.ndim < 3:
         return False
-    ours, theirs = first.head.weight, other.head.weight
-    return ours is theirs or torch.equal(ours, theirs)
+    return first.scales is other.scales or torch.equal(first.head.weight, other.head.weight)
 
 
 def _joined_heads(parts: Sequence[Correlation], variances: Sequence[Tensor]) -> Correlation:

@@ -40,6 +40,8 @@ class Linearization:
     """Where `push` treats each axis of space apart: makes the (after, before) matrix of each."""
     homogeneous: bool = False
     """Whether it is pointwise, with f(c x) = c f(x) for c ≥ 0."""
+    rounded: bool = False
+    """Whether it is a product in half precision, which does not see a small change in its operands' means."""
 
 
 @dataclass(frozen=True)

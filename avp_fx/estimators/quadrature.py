@@ -24,6 +24,7 @@ from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning
+from avp_fx.estimators.nearby import nearby
 from avp_fx.estimators.run import Joint, Run
 from avp_fx.estimators.source import Source
 from avp_fx.estimators.sweeps import paths_to_outputs
@@ -74,7 +75,7 @@ class Quadrature(Estimator):
         sides: dict[int, Belief] = {}
         for n, belief in run.beliefs.items():
             node, rows = run.design.graph.nodes[n], run.rows(n)
-            means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
+            means = rule.sides.applied(n, nearby(run, n, sides), rows).mean
             sides[n] = rule.given(belief, means + run.shifts[n] if n in run.shifts else means, rows)
             if node.kind == "nonlinear" and (fresh := run.linear[n].fresh) is not None:
                 operands = [(run.beliefs[x], sides[x]) for x in node.operands]

@@ -172,6 +172,10 @@ def _advanced(run: "Run", n: int, tangents: Mapping[int, Tensor], cotangent: Ten
         x = run.beliefs[node.operands[0]]
         second = (linear.mean - linear.push(x.mean)) * (given[0].square() / (x.var + TINY))
         term = _row_sums(cotangent * second, rows)
+    elif node.kind == "nonlinear" and linear.rounded:
+        # A product's slope is linear in its operands, so it needs no difference, which rounding would spoil.
+        moved = {x: replace(run.beliefs[x].without_parts(), mean=tangents[x]) for x in node.operands}
+        term = _row_sums(cotangent * coarsely(run.linearized(n, moved).push, *given), rows)
     elif node.kind == "nonlinear":
         beliefs = {x: run.beliefs[x] for x in node.operands}
         moved = {x: replace(old, mean=old.mean.add(tangents[x], alpha=_STEP)) for x, old in beliefs.items()}

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, distributions
 
+from avp_fx.core.autocast import reads_without_autocast
 from avp_fx.core.correlation import Correlation, uncorrelated
 from avp_fx.core.errors import OptionError
 from avp_fx.core.joining import joined
@@ -38,6 +39,7 @@ class Link:
     logits: "Moments | None" = None
 
 
+@reads_without_autocast
 class Moments(Leaf):
     """The mean and variance of a tensor, with the correlations that the plan kept.
 

@@ -23,6 +23,7 @@ from avp_fx.passes.editing import copied, is_random, origin_name, site_name, whe
 from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
 from avp_fx.passes.plan.planner import Decision
+from avp_fx.passes.precisions import described_precision
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
 from avp_fx.results.tuning import Tuning
@@ -103,8 +104,7 @@ class Propagator:
         rejected = self._modes.rejected.items()
         notes = [*(state.tuning.described() if state.tuning else ()), *state.decision.notes]
         notes += [f"{name} stays in eval mode, because in train mode {why}." for name, why in rejected]
-        if state.bfloat16:
-            notes.append("Sketches, sweeps and the variances of large products are computed in bfloat16.")
+        notes += described_precision(state.facts.nodes, state.module.graph, state.bfloat16)
         endings = dict.fromkeys(ending.kind for ending in state.endings if ending and ending.detached)
         notes += [f"The final {kind} is integrated over its logits' Gaussian." for kind in endings]
         cost = total_work(self._unrounded().graph.nodes).per_row(rows) / state.forward.per_row(rows)

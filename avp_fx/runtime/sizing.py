@@ -88,7 +88,8 @@ def _planned(
     state = Compilation(captured, captured.module, options, frozen=False, tuning=tuning)
     for name, run in PASSES:
         if name != "fold":  # which computes real constants
-            run(state)
+            with private.no_autocast():
+                run(state)
     state.module.graph.eliminate_dead_code()
     Runner(state, compiles=False).for_sizes(captured.symbols(call.tensors))
     batch = batch_of(state.module)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import bytecode, private
+from avp_fx.core.autocast import current_autocast, under_autocast
 from avp_fx.core.private import pytree
 
 SEED = 0x5EED_AF9F
@@ -95,7 +96,7 @@ class EagerRun(TorchFunctionMode):
                 self._states[generator] = generator.get_state()
                 generator.manual_seed(SEED)
             try:
-                with self:
+                with under_autocast(current_autocast()), self:
                     return function()
             finally:
                 for generator, state in self._states.items():

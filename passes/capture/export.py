@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
+from avp_fx.core.autocast import Autocast, under_autocast
 from avp_fx.core.cloning import Clone
 from avp_fx.core.errors import AvpError, CaptureError
 from avp_fx.core.keywords import parted, select_keywords
@@ -22,6 +23,7 @@ from avp_fx.core.numerics import root
 from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
+from avp_fx.passes.capture.casts import explicit_casts
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.generators import SeededDraws, require_open_draws, seeded_states
@@ -42,6 +44,7 @@ class Call(NamedTuple):
     template: Template
     uncertain: tuple[bool, ...]
     tensors: Sequence[Tensor]
+    autocast: Autocast = ()
 
     def arguments(self, tensors: Sequence[Tensor], draw: Callable[[Tensor, Tensor], Tensor]) -> Any:
         queue = iter(tensors)
@@ -127,6 +130,7 @@ def capture(
     examples = tuple(_example(tensor) for tensor in call.tensors)
     call = call._replace(tensors=examples)
 
+    @under_autocast(call.autocast)
     def run(clone: Clone, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(tensors, _perturbed)
         kwargs, selects = parted(keywords, kwargs)
@@ -164,8 +168,10 @@ def capture(
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
             with generators_kept():
                 program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
-            expose_dropout(program.graph_module, rates)
-            program = program.run_decompositions({})
+            with explicit_casts(program.graph_module, call.autocast):
+                expose_dropout(program.graph_module, rates)
+            with under_autocast(call.autocast):
+                program = program.run_decompositions({})
     except AvpError:
         raise
     except Exception as error:

@@ -64,7 +64,7 @@ def reads(node: fx.Node, axis: int, shape: Shape) -> list[Read] | None:
     if kind in _BATCHED:
         is_batch = axis == 0 and (kind in (aten.mm, aten.convolution) or len(own) >= 3)
         return [Read(args[0], 0)] if is_batch and args[0] not in args[1:] else None
-    if kind == aten.bmm:
+    if kind in (aten.bmm, aten.baddbmm):
         return [Read(x, 0) for x in node.all_input_nodes] if axis == 0 else None
     if node.target in _INDEXED:
         alike = axis != args[1] % len(own) and all(shape(x)[axis] == own[axis] for x in node.all_input_nodes)

@@ -11,6 +11,7 @@ from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.analysis.cost import entries
 from avp_fx.passes.analysis.memory import Footprint
 from avp_fx.passes.editing import copied
+from avp_fx.passes.lower.cuts import type_of
 
 # A larger value is cheaper to rebuild than to keep, unless it is no larger than what it came from.
 _MOST_BYTES = 2**23
@@ -67,7 +68,7 @@ def fold_constants(
 def _worth_storing(node: fx.Node) -> bool:
     def size(of: fx.Node) -> int:
         result = of.meta.get("val")
-        return entries(result) * result.element_size() if isinstance(result, Tensor) else 0
+        return entries(result) * type_of(of).itemsize if isinstance(result, Tensor) else 0
 
     is_computed = node.op != "get_attr" and node.target != torch.ops.aten.expand.default
     is_small = size(node) <= max(_MOST_BYTES, *map(size, node.all_input_nodes), 0)

@@ -22,6 +22,7 @@ from avp_fx.passes.analysis.dependence import Dependence, shape_of
 from avp_fx.passes.editing import aten, copied, is_random, share_repeats, storage_of, value
 from avp_fx.passes.lower import kernels
 from avp_fx.passes.lower.batches import mark_entries
+from avp_fx.passes.lower.operands import is_rounded, marking
 from avp_fx.passes.lower.prefix import Prefix
 from avp_fx.passes.lower.record import record
 from avp_fx.passes.simplify.endings import Ending
@@ -69,8 +70,10 @@ class Propagation(NamedTuple):
             belief = beliefs[self.facts.number[node]]
             return Random(belief.mean.shape[1:], belief, related, first_order, self.design.rough)
 
-        step = applied(bound.rule, bound.call, load, silenced=self.facts.site_of(n) in muted)
-        linear = replace(step.linearize(), homogeneous=bound.call.target in HOMOGENEOUS)
+        step = applied(bound.rule, bound.call, marking(bound, load), silenced=self.facts.site_of(n) in muted)
+        linear = replace(
+            step.linearize(), homogeneous=bound.call.target in HOMOGENEOUS, rounded=is_rounded(bound)
+        )
         if n in self.design.demand.certain and step.kind == "nonlinear" and _is_aten_curve(bound):
             # With no variance to integrate over, the operator itself is many times cheaper than its rule.
             mean = applied(bound.call.target, bound.call, lambda x: load(x).mean if is_random(x) else load(x))

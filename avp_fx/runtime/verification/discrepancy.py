@@ -58,9 +58,14 @@ def thinned(tensor: Tensor, lead: int = 0) -> Tensor:
     return flat[..., ::stride].cpu().clone()
 
 
-def discrepancy(mean: Tensor, var: Tensor, samples: Tensor, unseen: float = 0.0) -> Discrepancy:
-    """Of thinned moments from thinned `samples`. `unseen` is a variance too small for them to judge."""
-    count, precision = len(samples), max(4 * torch.finfo(samples.dtype).eps, 1e-5)
+def discrepancy(
+    mean: Tensor, var: Tensor, samples: Tensor, unseen: float = 0.0, eps: float = 0.0
+) -> Discrepancy:
+    """Of thinned moments from thinned `samples`. `unseen` is a variance too small for them to judge.
+
+    `eps` is that of the coarsest type which they have passed through.
+    """
+    count, precision = len(samples), max(4 * torch.finfo(samples.dtype).eps, 4 * eps, 1e-5)
     finite = samples.isfinite().all(0)
     mean, var, samples = mean[finite].double(), var[finite].double(), samples[:, finite].double()
     if not bool((mean.isfinite() & var.isfinite()).all()):

@@ -11,6 +11,7 @@ from avp_fx.core import private
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of
 from avp_fx.passes.pipeline import Compilation
+from avp_fx.passes.precisions import half_types
 from avp_fx.results.result import Moments
 from avp_fx.runtime.verification.discrepancy import Discrepancy, discrepancy, thinned
 
@@ -129,8 +130,11 @@ class Trial:
         nodes = (node for node in state.decision.design.graph.nodes if 0 < node.drop_rate < 1)
         drops = (min(x.drop_rate, 1 - x.drop_rate) * min(x.variables, x.size) * self.rows for x in nodes)
         rare = self.count >= LEAST_SAMPLES_TO_REFUSE and min(drops, default=1) * self.count < _LEAST_DROPS
+        eps = max((torch.finfo(dtype).eps for dtype in half_types(state.facts.nodes)), default=0.0)
         for ours, kept, ending in zip(moments, self._samples, state.endings, strict=True):
             unseen = self.rows * _UNSEEN_PROBABILITY if ending else 0.0
-            one = Discrepancy() if ours is None else discrepancy(ours[0], ours[1], torch.cat(kept), unseen)
+            one = (
+                Discrepancy() if ours is None else discrepancy(ours[0], ours[1], torch.cat(kept), unseen, eps)
+            )
             found.append(one._replace(ratio=min(one.ratio, 1.0)) if rare else one)
         return found
