@@ -14,7 +14,7 @@ from avp_fx.core import private
 from avp_fx.core.precision import HALF_TYPES, coarse, fine, operand
 from avp_fx.core.wide_head import snapshot
 from avp_fx.passes.analysis.cost import entries
-from avp_fx.passes.editing import aten, families, family, storage_of, value
+from avp_fx.passes.editing import aten, drop_unused, families, family, storage_of, value
 from avp_fx.passes.lower.products import Choices, chosen_types, float_inputs, is_float32, moves
 
 Type = torch.dtype | None
@@ -23,7 +23,7 @@ Type = torch.dtype | None
 _NARROWABLE = families(
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
     "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
-    "roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
+    "addcmul roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
 _VIEWS = families("expand t transpose permute unsqueeze")
 _ON_WEIGHTS = families("mul pow sub")
@@ -35,7 +35,7 @@ def narrow(module: fx.GraphModule, coarsens: bool, allows_bfloat16: bool) -> fx.
     narrower = _Narrower(chosen_types(module.graph, allows_bfloat16), coarsens)
     for node in module.graph.nodes:
         narrower.add(node)
-    narrower.graph.eliminate_dead_code()
+    drop_unused(narrower.graph)
     return private.graph_module(module, narrower.graph)
 
 
