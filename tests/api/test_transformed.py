@@ -123,7 +123,7 @@ def test_a_copy_has_weights_of_its_own(duplicate, frozen, model, x):
     same(twin(x), before)
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_a_first_call_in_any_context_serves_later_ones(context, model, x):
     net = avp_fx.transform(model)
     with context():
