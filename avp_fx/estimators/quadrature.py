@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from avp_fx.core.numerics import TINY, root, top_eigenvector, with_columns
-from avp_fx.core.precision import coarsely
 from avp_fx.core.private import expression
 from avp_fx.core.rows import Rows
 from avp_fx.estimators import heuristics
 from avp_fx.estimators.graph import NoiseGraph
 from avp_fx.estimators.interface import Belief, Design, Estimator, SourceKey
 from avp_fx.estimators.linearization import Conditioning
+from avp_fx.estimators.nearby import nearby
 from avp_fx.estimators.run import Joint, Run
 from avp_fx.estimators.source import Source
 from avp_fx.estimators.sweeps import paths_to_outputs
@@ -76,12 +76,7 @@ class Quadrature(Estimator):
         sides: dict[int, Belief] = {}
         for n, belief in run.beliefs.items():
             node, rows = run.design.graph.nodes[n], run.rows(n)
-            if node.kind == "linear" and node.is_product:
-                # The sides' distances from the first pass need far fewer digits than their means do.
-                moves = (sides[x].mean - run.beliefs[x].mean for x in node.operands)
-                means = run.linear[n].mean + coarsely(run.linear[n].push, *moves)
-            else:
-                means = rule.sides.applied(n, run.linearized(n, sides), rows).mean
+            means = rule.sides.applied(n, nearby(run, n, sides), rows).mean
             means = means + run.shifts[n] if n in run.shifts else means
             # No other kind of step has a mean that depends on its operands' covariance.
             is_read = any(

@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
+from avp_fx.core.autocast import Autocast, under_autocast
 from avp_fx.core.cloning import Clone
 from avp_fx.core.errors import AvpError, CaptureError
 from avp_fx.core.keywords import parted, select_keywords
@@ -24,6 +25,7 @@ from avp_fx.core.options import Select
 from avp_fx.core.structure import Template, split
 from avp_fx.passes import editing
 from avp_fx.passes.capture.blocks import Blocks
+from avp_fx.passes.capture.casts import explicit_casts
 from avp_fx.passes.capture.control_flow import expose_branches
 from avp_fx.passes.capture.eager import generators_kept
 from avp_fx.passes.capture.fused import unfused
@@ -47,6 +49,7 @@ class Call(NamedTuple):
     template: Template
     uncertain: tuple[bool, ...]
     tensors: Sequence[Tensor]
+    autocast: Autocast = ()
 
     def arguments(self, tensors: Sequence[Tensor], draw: Callable[[Tensor, Tensor], Tensor]) -> Any:
         queue = iter(tensors)
@@ -133,6 +136,7 @@ def capture(
     examples = tuple(_example(tensor) for tensor in call.tensors)
     call = call._replace(tensors=examples)
 
+    @under_autocast(call.autocast)
     def run(clone: Clone, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(tensors, _perturbed)
         kwargs, selects = parted(keywords, kwargs)
@@ -163,7 +167,7 @@ def capture(
             with _Exportable(), draws():
                 return blocks.checked(run(clone, tensors))
 
-        program = _functional_export(_Flat(clone.root, traced), examples, varying, rates)
+        program = _functional_export(_Flat(clone.root, traced), call, varying, rates)
         if repeated:
             splice(program.graph)
         return program, clone
@@ -208,8 +212,9 @@ def capture(
 
 
 def _functional_export(
-    flat: _Flat, examples: tuple[Tensor, ...], varying: list[set[int]], rates: Rates
+    flat: _Flat, call: Call, varying: list[set[int]], rates: Rates
 ) -> ExportedProgram:
+    examples = tuple(call.tensors)
     shapes = [
         {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}
         for x, axes in zip(examples, varying, strict=True)
@@ -219,8 +224,10 @@ def _functional_export(
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), private.whole_stack_traces():
             with generators_kept():
                 program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
-            expose_dropout(program.graph_module, rates)
-            return program.run_decompositions({})
+            with explicit_casts(program.graph_module, call.autocast):
+                expose_dropout(program.graph_module, rates)
+            with under_autocast(call.autocast):
+                return program.run_decompositions({})
     except AvpError:
         raise
     except Exception as error:
