@@ -1,4 +1,4 @@
-"""Runs a graph as a list of steps. That is as fast as its Python code, and twenty times quicker to prepare."""
+"""Runs a graph as a list of steps, which is as fast as its Python code and far quicker to prepare."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter

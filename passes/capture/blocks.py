@@ -20,7 +20,6 @@ from avp_fx.core import private
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import PLAIN
 
-
 _SETTINGS = (*PLAIN, torch.memory_format, torch.layout, EllipsisType)
 
 
@@ -170,7 +169,11 @@ class _First(_Use):
         with private.untraced():
             memories = [id(x.untyped_storage()) for x in (*outputs.values(), *self._marked.values())]
             # A mark is a copy, so it hides a write to the tensor, or through a view of it.
-            if not outputs or len(set(memories)) < len(memories) or any(map(private.version, self._marked.values())):
+            if (
+                not outputs
+                or len(set(memories)) < len(memories)
+                or any(map(private.version, self._marked.values()))
+            ):
                 self.blocks.refuse()
         self.block.outputs = {number: OUTPUT(x, number) for number, x in outputs.items()}
         return output

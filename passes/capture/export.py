@@ -161,7 +161,9 @@ def capture(
 
     def exported(repeated: Mapping[nn.Module, int]) -> tuple[ExportedProgram, Clone]:
         clone = Clone(model, modes.training)
-        blocks = Blocks({x: repeated[original] for x, original in clone.originals.items() if original in repeated})
+        blocks = Blocks(
+            {x: repeated[original] for x, original in clone.originals.items() if original in repeated}
+        )
 
         def traced(tensors: Sequence[Tensor]) -> list[Tensor]:
             with _Exportable(), draws():
@@ -211,9 +213,7 @@ def capture(
     return Captured(module, list(slots.values()), used, templates[0], sample, rehearsal, observation)
 
 
-def _functional_export(
-    flat: _Flat, call: Call, varying: list[set[int]], rates: Rates
-) -> ExportedProgram:
+def _functional_export(flat: _Flat, call: Call, varying: list[set[int]], rates: Rates) -> ExportedProgram:
     examples = tuple(call.tensors)
     shapes = [
         {axis: Dim.AUTO for axis in axes if x.shape[axis] > 1 and x.layout == torch.strided}

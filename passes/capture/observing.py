@@ -47,7 +47,7 @@ class Draw(NamedTuple):
 
 @dataclass
 class Span:
-    """One call of a module: the places of its calls of PyTorch, and of the first span that is not inside it."""
+    """One call of a module: the places of its calls of PyTorch, and of the first span after its own."""
 
     module: nn.Module | None
     start: int

@@ -36,7 +36,11 @@ def repeated_modules(model: nn.Module, observation: Observation) -> dict[nn.Modu
     counts, chosen, end = Counter(steady.get(span.module) for span in spans), {}, 0
     for span in spans:
         kind = steady.get(span.module)
-        if kind is not None and span.start >= end and (counts[kind] - 1) * (span.stop - span.start) >= _LEAST_SAVED:
+        if (
+            kind is not None
+            and span.start >= end
+            and (counts[kind] - 1) * (span.stop - span.start) >= _LEAST_SAVED
+        ):
             chosen[span.module], end = kind, span.stop
     return chosen
 

@@ -75,7 +75,9 @@ def split_at_entries(module: fx.GraphModule) -> tuple[fx.GraphModule, fx.GraphMo
     *later, output = after_entries(graph)
     results: Any = output.args[0]
     passed, inside = read_from_outside(dict.fromkeys([*later, output])), set(later)
-    earlier = (node for node in graph.nodes if node.op not in ("placeholder", "output") and node not in inside)
+    earlier = (
+        node for node in graph.nodes if node.op not in ("placeholder", "output") and node not in inside
+    )
     once = part_of(module, graph.find_nodes(op="placeholder"), earlier, passed)
     marks: Any = [node.args[1] if node.target is entry else None for node in passed]
     return once, part_of(module, passed, later, results), marks

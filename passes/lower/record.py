@@ -98,7 +98,9 @@ class _Recorder(private.TorchDispatchMode):
             result = function(*own)
             tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
             results = [self._note_of(x, []) for x in tensors]
-            return Routine(parameters, self.notes if self.writes else needed(self.notes, results), results), result
+            return Routine(
+                parameters, self.notes if self.writes else needed(self.notes, results), results
+            ), result
         finally:
             self.notes = outer
 
@@ -115,13 +117,16 @@ class _Recorder(private.TorchDispatchMode):
             if lowered is not NotImplemented:
                 return lowered
         inputs: list[Note] = []
-        arguments = self._note_of(args, inputs), {name: self._note_of(x, inputs) for name, x in kwargs.items()}
+        arguments = (
+            self._note_of(args, inputs),
+            {name: self._note_of(x, inputs) for name, x in kwargs.items()},
+        )
         result = self.shapes.result(op, args, kwargs)
         if op == aten.lift_fresh.default:
             _bound(result, inputs[0])
         elif isinstance(result, Tensor | list | tuple):
             note = Note(self._out_of_place(op, inputs), *arguments, inputs, result)
-            if op.is_view or note.target is op and private.schema(op).is_mutable:
+            if op.is_view or (note.target is op and private.schema(op).is_mutable):
                 note.is_aliased = inputs[0].is_aliased = True
             self.add(note, result)
         return result
@@ -228,7 +233,9 @@ class _Calls(TorchFunctionMode):
         parts = result if isinstance(result, list | tuple) else [result]
         if not all(isinstance(x, Tensor) and _is_plain(x) for x in parts):
             return None
-        return _Known(routine, result, [*map(self._shapes.mould, parts)], any(x.is_aliased for x in routine.results))
+        return _Known(
+            routine, result, [*map(self._shapes.mould, parts)], any(x.is_aliased for x in routine.results)
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -63,7 +63,9 @@ def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule],
         places = sorted({place for use in uses for place in _read_later(use)})
         first = uses[0]
         if all(isinstance(x.meta.get("val"), Tensor) for x in (*(first.nodes[place] for place in places),)):
-            function = as_function(part_of(module, first.inputs, first.body, [first.nodes[p] for p in places]))
+            function = as_function(
+                part_of(module, first.inputs, first.body, [first.nodes[p] for p in places])
+            )
             calls.update((use.nodes[0], (function, use, places)) for use in uses)
             inside.update(node for use in uses for node in use.nodes)
     if not calls:
@@ -128,7 +130,9 @@ def _repeated(word: str) -> dict[str, int]:
     """The syllables that come again, each as long as it can be, with a place where it starts."""
     starts = sorted((at for at in range(len(word)) if word[at] != _TAKEN), key=lambda at: word[at:])
     pairs = ((a, b, abs(a - b)) for a, b in pairwise(starts))
-    found = {commonprefix([word[a : a + gap], word[b : b + gap]]).partition(_TAKEN)[0]: a for a, b, gap in pairs}
+    found = {
+        commonprefix([word[a : a + gap], word[b : b + gap]]).partition(_TAKEN)[0]: a for a, b, gap in pairs
+    }
     return {syllable: at for syllable, at in found.items() if syllable}
 
 

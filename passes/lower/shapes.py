@@ -1,7 +1,7 @@
 """The fake results of operators, each worked out once for a layout of its arguments.
 
 PyTorch takes milliseconds to reason about the symbolic strides of a result. For the commonest operators the
-sizes are plain to see, and the real kernel shows the type and the order in memory, on tensors of a few entries.
+sizes are plain to see, and the real kernel shows the type and the order in memory, on tiny tensors.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Notes of operators, which are much cheaper to make than a graph's nodes. Only those that matter become nodes."""
+"""Notes of operators, which are much cheaper to make than nodes. Only those that matter become nodes."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
