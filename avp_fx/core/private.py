@@ -95,6 +95,11 @@ def uncached_fake_mode(like: Tensor) -> Iterator[None]:
         yield
 
 
+def no_fake_cache() -> Any:
+    """The same, for the fake modes that are made here."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Operators run on real tensors here, even in the midst of an export."""
@@ -137,6 +142,7 @@ class FakeMould:
     def __init__(self, like: Any) -> None:
         with in_kernel_invocation_manager(like.fake_mode):
             self._first = FakeTensor(like.fake_mode, like, like.fake_device, requires_grad=False)
+        self.sizes = tuple(map(expression, like.shape))
         self._attributes = vars(self._first) | {"avp_mould": self}
         self._settings = {"dispatch_device": True, "device_for_backend_keys": like.fake_device}
 
@@ -163,6 +169,15 @@ def add_node(graph: Any, target: Any, args: Any, kwargs: Any, op: str = "call_fu
     return node
 
 
+def copy_node(graph: fx.Graph, node: fx.Node, operand: Callable[[fx.Node], Any]) -> fx.Node:
+    """`Graph.node_copy`, as quick as `add_node`."""
+    if node.op in ("placeholder", "output"):
+        return graph.node_copy(node, operand)
+    copy = add_node(graph, node.target, *fx.node.map_arg((node.args, node.kwargs), operand), node.op)
+    copy.meta = node.meta.copy()
+    return copy
+
+
 def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     """A test of whether new inputs meet all that was assumed so far about the fake `examples`."""
     shapes = fake_mode(examples).shape_env
@@ -177,6 +192,14 @@ def shape_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool
 
 def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def sizes_of(example: Any) -> tuple[sympy.Expr, ...]:
+    """No sizes, for what is not a tensor."""
+    if not isinstance(example, Tensor):
+        return ()
+    mould = vars(example).get("avp_mould")
+    return mould.sizes if mould else tuple(map(expression, example.shape))
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
-from avp_fx.passes.lower.batches import sizes_of
+from avp_fx.core.private import sizes_of
 from avp_fx.passes.lower.regions import with_regions
 from avp_fx.runtime.interpreting import interpreted
 

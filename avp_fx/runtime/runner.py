@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch import Tensor
 
-from avp_fx.core import private
 from avp_fx.core.free_memory import free_memory
 from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.editing import value
@@ -17,12 +16,15 @@ from avp_fx.passes.lower.pieces import in_pieces
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.runtime.compiling import Run, executable
 from avp_fx.runtime.cuda_graphs import total_bytes
+from avp_fx.runtime.interpreting import interpreted
 from avp_fx.runtime.tiers import Way, tiered
 
 # In chunks: glibc maps a larger tensor afresh each time, at a page fault a page.
 _LARGE = 2.5
 # In chunks: the faults of this much memory take as long as it does to rewrite a node for pieces.
 _NODE_COST = 1 / 12
+# A call is deep if it holds so many of its largest tensor at once. It then holds at most so many chunks.
+_DEEP, _MOST_HELD = 32, 3
 # Of a GPU's memory. A call holds several such tensors at once, and some kernels index with 32 bits.
 _CHUNK_SHARE, _MOST_CHUNK_BYTES, _USUAL_CHUNK_BYTES = 1 / 16, 2**32 - 1, 2**29
 # Of a GPU's free memory: the allocator loses some between its blocks.
@@ -44,10 +46,8 @@ class Runner:
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         self._batch, graph = batch_of(state.module), state.module.graph
         self._whole, later = Footprint(graph.nodes), dict.fromkeys(after_entries(graph))
-        self._once, self._each = (
-            Footprint(node for node in graph.nodes if node not in later),
-            Footprint(later),
-        )
+        self._once = Footprint((node for node in graph.nodes if node not in later), self._whole)
+        self._each = Footprint(later, self._whole)
         self._executable, self._split = cache(executable), cache(split_at_entries)
         weights = 0 if state.frozen else len(state.captured.slots)
         self._tiered = tiered(state.module, weights, self._device if recurs else None, compiles)
@@ -107,7 +107,7 @@ class Runner:
         free = free_memory(self._device)[0] if large else math.inf
         if not (pays or peak > free) or (cut := in_pieces(module, row, chunk)) is None:
             return None
-        run, lean_peak = private.forward_of(cut), Footprint(cut.graph.nodes).at(row)[0]
+        run, lean_peak = interpreted(cut), Footprint(cut.graph.nodes).at(row)[0]
         if self._device.type == "cpu":
             # glibc still holds the pieces' memory when it maps the results.
             lean_peak += footprint.left(row)
@@ -132,10 +132,19 @@ class Runner:
         if self._batch is None:
             return 1
         rows = symbols[self._batch]
-        one, two, largest = (self._each.at({**symbols, self._batch: count})[1] for count in (1, 2, rows))
-        budget = max(one, chunk)
+        one, two, (peak, largest) = (self._each.at({**symbols, self._batch: count}) for count in (1, 2, rows))
+        budget = max(one[1], chunk)
+        # Sweeps keep tensors of every layer. Each piece reads all the weights, so it may hold as much.
+        kept = (
+            max(_MOST_HELD * budget, self._each.read({**symbols, self._batch: 1}))
+            if peak > _DEEP * largest
+            else peak
+        )
         # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
-        return max(1, rows if two > budget else min(-(-largest // budget), rows // 2))
+        return max(
+            1,
+            rows if two[1] > budget else min(max(-(-largest // budget), -(-peak // max(1, kept))), rows // 2),
+        )
 
     def _piece(self, symbols: dict[sympy.Symbol, int], pieces: int) -> dict[sympy.Symbol, int]:
         return {**symbols, self._batch: -(-symbols[self._batch] // pieces)}

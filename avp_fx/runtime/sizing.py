@@ -30,6 +30,8 @@ from avp_fx.runtime.runner import Runner
 _MOST_GROWTH, _GROWTH_BY_RANK = 64, 4
 # The trials keep a few outputs, and kernels take memory of their own.
 _TRIAL_MARGIN = 3
+# A rehearsal takes as long as an export, so it is left out where so many times the guess would fit.
+_DOUBT_OF_A_GUESS = 16
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -78,7 +80,8 @@ def _may_be_large(model: nn.Module, call: Call) -> bool:
         return False
     weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
     widest = max((size for x in (*weights, *call.tensors) for size in x.shape), default=1)
-    return 16 * widest * sum(x.numel() for x in call.tensors) > SMALL
+    guess = 16 * widest * sum(x.numel() for x in call.tensors)
+    return guess > SMALL and guess * _DOUBT_OF_A_GUESS > free_memory(call.tensors[0].device)[0]
 
 
 def _planned(

@@ -14,10 +14,10 @@ from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.recurrent import RECURRENT
 from avp_fx.rules.selecting import MAX_POOLS
 
-_CONVOLUTIONS = {aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d}
 _TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
 _PRODUCTS = {aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
-_ALL_PRODUCTS = _CONVOLUTIONS | _TRANSPOSED | _PRODUCTS
+CONVOLUTIONS = {aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d} | _TRANSPOSED
+_ALL_PRODUCTS = CONVOLUTIONS | _PRODUCTS
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.logsumexp, aten.adaptive_avg_pool2d, aten.avg_pool2d}
 _REDUCTIONS |= {op.overloadpacket for op in MAX_POOLS}
 # One node of these holds many products.
@@ -79,7 +79,7 @@ class _Counting(TorchDispatchMode):
 
 def _arithmetic(op: Any, args: Any, result: Tensor) -> int:
     kind, size = getattr(op, "overloadpacket", None), entries(result)
-    if kind in _CONVOLUTIONS | _TRANSPOSED:
+    if kind in CONVOLUTIONS:
         read = entries(args[0]) if kind in _TRANSPOSED or (kind == aten.convolution and args[6]) else size
         return read * entries(args[1]) // hint(args[1].shape[0]) + size * ENTRY_WORK
     if kind in _PRODUCTS:

@@ -39,6 +39,10 @@ class Trail(NamedTuple):
     renumbered: tuple[tuple[int, int], ...] = ()
 
 
+_Strait = tuple[int, tuple[Index, ...]]
+"""A node that all the remaining paths go through, and where the index lies there."""
+
+
 class Layout(NamedTuple):
     """`Rows`, in symbolic sizes."""
 
@@ -60,7 +64,7 @@ class Layout(NamedTuple):
 
 
 def shape_of(node: fx.Node) -> Shape:
-    return tuple(private.expression(size) for size in value(node).shape)
+    return private.sizes_of(value(node))
 
 
 class Dependence:
@@ -81,6 +85,7 @@ class Dependence:
         for number, step in enumerate(self.steps):
             own = frozenset([number] if step.kind == "noise" else [])
             self.sources.append(own.union(*(self.sources[x] for x in self.operands[number])))
+        self._beyond: dict[_Strait, bool] = {}
         self.is_independent = cache(self._is_independent)
 
     def upstream(self, numbers: Iterable[int]) -> set[int]:
@@ -96,7 +101,12 @@ class Dependence:
 
     def _is_independent(self, number: int, axis: int) -> bool:
         """Whether entries at different places along `axis` are independent."""
-        return self.shapes[number][axis] == 1 or bool(self._followed({number: self._whole(number, axis)}))
+        if self.shapes[number][axis] == 1:
+            return True
+        passed: list[_Strait] = []
+        is_followed = bool(self._followed({number: self._whole(number, axis)}, passed))
+        self._beyond.update(dict.fromkeys(passed, is_followed))
+        return is_followed
 
     def independent_axes(self, number: int) -> tuple[int, ...]:
         ndim = len(self.shapes[number])
@@ -154,13 +164,22 @@ class Dependence:
     def _whole(self, number: int, axis: int) -> Trail:
         return Trail((Index(axis, _ONE, self.shapes[number][axis]),))
 
-    def _followed(self, starts: Mapping[int, Trail]) -> dict[int, Trail] | None:
-        """The index in every node upstream, or None if it is mixed, shared, or found in two places."""
+    def _followed(
+        self, starts: Mapping[int, Trail], passed: list[_Strait] | None = None
+    ) -> dict[int, Trail] | None:
+        """The index in every node upstream, or None if it is mixed, shared, or found in two places.
+
+        Given a list, it notes the straits that it has `passed`, and stops at one whose outcome is known.
+        """
         trails, waiting = dict(starts), [-number for number in starts]
         heapq.heapify(waiting)
         while waiting:
             number = -heapq.heappop(waiting)
             trail, step = trails[number], self.steps[number]
+            if passed is not None and not waiting:
+                passed.append(strait := (number, trail.indices))
+                if strait in self._beyond:
+                    return trails if self._beyond[strait] else None
             if any(index.axis in step.shared for index in trail.indices):
                 return None
             for place, (operand, reads) in enumerate(zip(self.operands[number], step.reads, strict=True)):

@@ -3,8 +3,9 @@
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from typing import Any
 
 import sympy
 import torch
@@ -13,64 +14,106 @@ from torch import Tensor, fx
 from avp_fx.core.errors import PlanTooLargeError
 from avp_fx.core.free_memory import free_memory
 from avp_fx.core.options import Options
-from avp_fx.core.private import expression
+from avp_fx.core.private import sizes_of
 from avp_fx.core.probes import COLUMNS
-from avp_fx.passes.analysis.cost import allocated, is_product
+from avp_fx.passes.analysis.cost import CONVOLUTIONS, allocated, is_product
 from avp_fx.passes.editing import aten, family, storage_of
 
 SMALL = 2**26
 """In bytes: not worth asking the system about."""
 
-_Size = tuple[int, sympy.Expr]
+Symbols = Mapping[sympy.Symbol, int]
 
 
 class Footprint:
     """The memory that running some nodes of a graph takes, for any values of its symbolic sizes."""
 
-    def __init__(self, nodes: Iterable[fx.Node]) -> None:
-        sizes = {node: [_bytes(node, x) for x in allocated(node)] for node in nodes}
-        every = next(iter(sizes)).graph.nodes if sizes else ()
-        reads = [(storage_of(x), user) for user in every for x in user.all_input_nodes]
+    def __init__(self, nodes: Iterable[fx.Node], beside: "Footprint | None" = None) -> None:
+        """It shares its work with another of the same graph, if it is given one to stand `beside`."""
+        own = dict.fromkeys(nodes)
+        self._ledger: _Ledger = (
+            beside._ledger if beside else _Ledger(next(iter(own)).graph.nodes if own else ())
+        )
+        sizes, reads = {node: self._ledger.size(node) for node in own}, self._ledger.reads
         # What is returned, or read by the rest of the graph, stays to the end.
-        stays = {node for node, user in reads if user.op == "output" or user not in sizes}
-        freed: dict[fx.Node, list[_Size]] = {node: [] for node in sizes}
+        stays = {node for node, user in reads if user.op == "output" or user not in own}
+        freed: dict[fx.Node, list[int]] = {node: [] for node in own}
         for node, user in dict(reads).items():
-            if node not in stays:
-                freed[user] += sizes.get(node, [])
-        self._events = [(sizes[x], _copies(x), freed[x]) for x in sizes if sizes[x] or freed[x]]
-        self._left = [size for node in stays for size in sizes.get(node, [])]
-        saved = {node for node, user in reads if _saves_operands(user)}
-        self._saved = [size for node in saved for size in sizes.get(node, [])]
+            if node not in stays and sizes.get(node):
+                freed[user].append(sizes[node])
+        self._events = [(sizes[x], _copies(x), freed[x]) for x in own if sizes[x] or freed[x]]
+        self._left = [sizes[node] for node in stays if node in own]
+        self._own = own
 
-    def at(self, symbols: Mapping[sympy.Symbol, int]) -> tuple[int, int]:
+    def at(self, symbols: Symbols) -> tuple[int, int]:
         """In bytes: the most alive at once, and the largest tensor. A data-dependent size counts as 1."""
-        total, alive, peak, largest = _adder(symbols), 0, 0, 0
+        sizes, alive, peak, largest = self._ledger.bytes(symbols), 0, 0, 0
         for made, copies, freed in self._events:
-            new = total(made)
-            peak, largest = max(peak, alive + copies * new), max(largest, new)
-            alive += new - total(freed)
+            if (during := alive + copies * (new := sizes[made])) > peak:
+                peak = during
+            if new > largest:
+                largest = new
+            alive += new
+            for size in freed:
+                alive -= sizes[size]
         return peak, largest
 
-    def in_tensors_over(self, size: float, symbols: Mapping[sympy.Symbol, int]) -> int:
+    def in_tensors_over(self, size: float, symbols: Symbols) -> int:
         """The bytes of all the results that are each larger than `size`."""
-        made = map(_adder(symbols), (made for made, _, _ in self._events))
-        return sum(count for count in made if count > size)
+        sizes = self._ledger.bytes(symbols)
+        return sum(sizes[made] for made, _, _ in self._events if sizes[made] > size)
 
-    def left(self, symbols: Mapping[sympy.Symbol, int]) -> int:
+    def left(self, symbols: Symbols) -> int:
         """The bytes of the nodes' results."""
-        return _adder(symbols)(self._left)
+        return self._total(self._left, symbols)
 
-    def saved(self, symbols: Mapping[sympy.Symbol, int]) -> int:
+    def read(self, symbols: Symbols) -> int:
+        """The bytes that the nodes read from the rest of the graph, such as weights."""
+        outside = {node for node, user in self._ledger.reads if user in self._own and node not in self._own}
+        return self._total([self._ledger.size(node, is_stored=True) for node in outside], symbols)
+
+    def saved(self, symbols: Symbols) -> int:
         """Roughly, and from below, the bytes that autograd keeps for a backward pass."""
-        return _adder(symbols)(self._saved)
+        return self._total(self._saved, symbols)
+
+    @cached_property
+    def _saved(self) -> list[int]:
+        saved = {node for node, user in self._ledger.reads if node in self._own and _saves_operands(user)}
+        return list(map(self._ledger.size, saved))
+
+    def _total(self, numbers: Iterable[int], symbols: Symbols) -> int:
+        return sum(map(self._ledger.bytes(symbols).__getitem__, numbers))
 
 
-def _adder(symbols: Mapping[sympy.Symbol, int]) -> Callable[[Iterable[_Size]], int]:
-    @cache
-    def evaluated(size: sympy.Expr) -> int:
-        return int(size.xreplace({x: sympy.Integer(symbols.get(x, 1)) for x in size.free_symbols}))
+class _Ledger:
+    """Which node reads which memory. A graph has few different sizes, so each has a number. 0 is none."""
 
-    return lambda sizes: sum(count * evaluated(size) for count, size in sizes)
+    def __init__(self, nodes: Iterable[fx.Node]) -> None:
+        storages = {node: storage_of(node) for node in nodes}
+        self.reads = [(storages[x], user) for user in storages for x in user.all_input_nodes]
+        self._numbers: dict[Any, int] = {(): 0}
+        self._sizes: dict[fx.Node, int] = {}
+
+    def size(self, node: fx.Node, is_stored: bool = False) -> int:
+        """Of what it allocates; or, if it `is_stored`, of the tensor that it stands for."""
+        if is_stored and node.op != "call_function" and isinstance(x := node.meta.get("val"), Tensor):
+            return self._numbered(node, [x])
+        if node not in self._sizes:
+            self._sizes[node] = self._numbered(node, allocated(node))
+        return self._sizes[node]
+
+    def _numbered(self, node: fx.Node, tensors: Iterable[Tensor]) -> int:
+        key = tuple(((node.meta.get("dtype") or x.dtype).itemsize, sizes_of(x)) for x in tensors)
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def bytes(self, symbols: Symbols) -> list[int]:
+        """For each number."""
+
+        @cache
+        def evaluated(size: sympy.Expr) -> int:
+            return int(size.xreplace({x: sympy.Integer(symbols.get(x, 1)) for x in size.free_symbols}))
+
+        return [sum(item * math.prod(map(evaluated, shape)) for item, shape in key) for key in self._numbers]
 
 
 def _copies(node: fx.Node) -> int:
@@ -78,20 +121,13 @@ def _copies(node: fx.Node) -> int:
     if node.target is COLUMNS:
         return 4  # the copy that is remembered, and the 64-bit codes of a slab
     # On a CPU, a convolution computes its result in a layout of its own, and then copies it.
-    results = allocated(node) if "conv" in str(family(node)) and is_product(node) else []
+    results = allocated(node) if family(node) in CONVOLUTIONS else []
     return 2 if results and results[0].device.type == "cpu" else 1
 
 
 def _saves_operands(node: fx.Node) -> bool:
     is_bilinear = family(node) in (aten.mul, aten.div) and all(isinstance(x, fx.Node) for x in node.args)
     return is_bilinear or is_product(node) or family(node) in (aten.pow, aten.square)
-
-
-def _bytes(node: fx.Node, tensor: Tensor) -> _Size:
-    """As a number times a symbolic factor, of which a graph has few."""
-    itemsize = (node.meta.get("dtype") or tensor.dtype).itemsize
-    fixed = math.prod(size for size in tensor.shape if isinstance(size, int))
-    return fixed * itemsize, sympy.Mul(*(expression(n) for n in tensor.shape if not isinstance(n, int)))
 
 
 def _release_heap() -> bool:

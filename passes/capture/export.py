@@ -35,6 +35,7 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.capture.observing import Observation, Rehearsal, memory_of
 from avp_fx.passes.capture.sites import Rates, expose_draws, expose_dropout
 from avp_fx.passes.capture.splicing import repeated_modules, splice
+from avp_fx.passes.capture.views import is_functional, spell_out_views
 from avp_fx.rules.noise import gaussian
 from avp_fx.rules.sparse import PRODUCTS, as_sparse_product
 
@@ -169,7 +170,8 @@ def capture(
             with _Exportable(), draws():
                 return blocks.checked(run(clone, tensors))
 
-        program = _functional_export(_Flat(clone.root, traced), call, varying, rates)
+        with private.no_fake_cache() if repeated else nullcontext():
+            program = _functional_export(_Flat(clone.root, traced), call, varying, rates)
         if repeated:
             splice(program.graph)
         return program, clone
@@ -226,6 +228,9 @@ def _functional_export(flat: _Flat, call: Call, varying: list[set[int]], rates: 
                 program = torch.export.export(flat, examples, dynamic_shapes=dynamic, strict=False)
             with explicit_casts(program.graph_module, call.autocast):
                 expose_dropout(program.graph_module, rates)
+            if not call.autocast and is_functional(program.graph):
+                spell_out_views(program.graph)
+                return program
             with under_autocast(call.autocast):
                 return program.run_decompositions({})
     except AvpError:

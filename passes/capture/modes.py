@@ -216,15 +216,21 @@ def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mappin
 
     def attempt(training: set[type]) -> _Trial:
         with generators_kept():
-            return _tried(model, training, call)
+            trial = _tried(model, training, call)
+        noises[frozenset(training)] = trial.noise
+        return trial
 
+    def noise(training: set[type]) -> float:
+        return noises[key] if (key := frozenset(training)) in noises else attempt(training).noise
+
+    noises: dict[frozenset[type], float] = {}
     modules = list(Clone(model).originals.values())
     classes = list(dict.fromkeys(map(type, modules)))
     training = {cls for cls in classes if overrides.get(cls, issubclass(cls, _NOISY + _FUSED))}
     undecided = [cls for cls in classes if cls not in {*training, *overrides}]
     base = first = attempt(training)
     _require_repeatable(model, training, call, base)
-    candidates = _candidates(modules, undecided, lambda on: attempt(training | set(on)).noise > first.noise)
+    candidates = _candidates(modules, undecided, lambda on: noise(training | set(on)) > first.noise)
     forced: set[str] = set()
     rejected = {}
     accepted: list[Any] = []
@@ -242,10 +248,10 @@ def find_modes(model: nn.Module, call: Callable[[Clone], Any], overrides: Mappin
             forced |= _hidden_dropout(group[0], objection, trial, base)
     # Classes that switched on no dropout of their own can usually all go back to eval mode at once.
     idle = [cls for cls in accepted if base.on[cls] <= first.on[cls]]
-    if len(idle) > 1 and attempt(training - set(idle)).noise >= base.noise:
+    if len(idle) > 1 and noise(training - set(idle)) >= base.noise:
         training -= set(idle)
     for cls in accepted:
-        if cls in training and attempt(training - {cls}).noise >= base.noise:
+        if cls in training and noise(training - {cls}) >= base.noise:
             training.remove(cls)
     forced |= base.strays
     spared = frozenset(line for _, line in base.off) - forced

@@ -215,7 +215,8 @@ def _profiled(function: Any) -> Iterator[None]:
         yield
     finally:
         # cProfile leaves an object that only it can put back.
-        before.enable() if hasattr(before, "enable") else sys.setprofile(before)
+        # Any other profiler that is written in C cannot be put back at all.
+        before.enable() if hasattr(before, "enable") else sys.setprofile(before if callable(before) else None)
 
 
 class Rehearsal(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from avp_fx.core import private
+from avp_fx.core.private import sizes_of
 from avp_fx.passes.analysis.dependence import Dependence
 from avp_fx.passes.editing import aten, entry, value
 from avp_fx.passes.lower.parts import part_of, read_from_outside
@@ -34,10 +35,6 @@ def mark_entries(prefix: Prefix, facts: Dependence, fixed: Sequence[fx.Node]) ->
         marked[place] = first.graph.call_function(aten.sym_size.int, (first, first.args[1]))
         marked[place].meta["val"] = value(fixed[place])
     return marked
-
-
-def sizes_of(example: Any) -> list[sympy.Expr]:
-    return [private.expression(size) for size in example.shape] if isinstance(example, Tensor) else []
 
 
 def axis_of(batch: sympy.Symbol, example: Any) -> int | None:

@@ -113,8 +113,8 @@ class _Narrower:
 
     def _copied(self, node: fx.Node, dtype: Type, as_stored: fx.Node | None = None) -> fx.Node:
         """With its operands in `dtype`, but for the one that is read `as_stored`."""
-        copy = self.graph.node_copy(
-            node, lambda x: self._fetched(x, self._type_of(x) if x is as_stored else dtype)
+        copy = private.copy_node(
+            self.graph, node, lambda x: self._fetched(x, self._type_of(x) if x is as_stored else dtype)
         )
         copy.meta["dtype"] = dtype if is_float32(node) else None
         self._forms[node, dtype] = copy
@@ -135,7 +135,7 @@ class _Narrower:
         return self._forms.setdefault((node, dtype), cast)
 
     def _call(self, like: fx.Node, result: Type, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
+        node = private.add_node(self.graph, op, args, kwargs)
         node.meta = {**like.meta, "dtype": result}
         return node
 

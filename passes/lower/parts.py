@@ -21,8 +21,6 @@ def part_of(
         copies[node] = graph.placeholder(f"input_{place}")
         copies[node].meta = node.meta.copy()
     for node in nodes:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = private.add_node(graph, node.target, args, kwargs, node.op)
-        copies[node].meta = node.meta.copy()
+        copies[node] = private.copy_node(graph, node, copies.__getitem__)
     graph.output([copies[x] if isinstance(x, fx.Node) else x for x in results])  # type: ignore[misc]
     return private.graph_module(module, graph)

@@ -9,17 +9,16 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
-from os.path import commonprefix
+from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from avp_fx.core import private
+from avp_fx.core.private import sizes_of
 from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.analysis.cost import is_product
 from avp_fx.passes.lower.axes import TOTALS
-from avp_fx.passes.lower.batches import sizes_of
 from avp_fx.passes.lower.cuts import type_of
 from avp_fx.passes.lower.parts import part_of, read_from_outside
 
@@ -62,7 +61,7 @@ def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule],
     for uses in repeats(module.graph):
         places = sorted({place for use in uses for place in _read_later(use)})
         first = uses[0]
-        if all(isinstance(x.meta.get("val"), Tensor) for x in (*(first.nodes[place] for place in places),)):
+        if all(isinstance(first.nodes[place].meta.get("val"), Tensor) for place in places):
             function = as_function(
                 part_of(module, first.inputs, first.body, [first.nodes[p] for p in places])
             )
@@ -74,7 +73,7 @@ def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule],
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
+            copies[node] = private.copy_node(graph, node, copy)
         return copies[node]
 
     for node in module.graph.nodes:
@@ -129,11 +128,14 @@ def _syllables(word: str, weights: Sequence[int]) -> Iterator[tuple[int, int]]:
 def _repeated(word: str) -> dict[str, int]:
     """The syllables that come again, each as long as it can be, with a place where it starts."""
     starts = sorted((at for at in range(len(word)) if word[at] != _TAKEN), key=lambda at: word[at:])
-    pairs = ((a, b, abs(a - b)) for a, b in pairwise(starts))
-    found = {
-        commonprefix([word[a : a + gap], word[b : b + gap]]).partition(_TAKEN)[0]: a for a, b, gap in pairs
-    }
+    found = {_common(word, a, b): a for a, b in pairwise(starts)}
     return {syllable: at for syllable, at in found.items() if syllable}
+
+
+def _common(word: str, first: int, second: int) -> str:
+    """The longest syllable that starts at both places, and does not overlap itself."""
+    pairs = zip(word[first : first + abs(first - second)], word[second:], strict=False)
+    return "".join(x for x, _ in takewhile(lambda pair: pair[0] == pair[1] != _TAKEN, pairs))
 
 
 def _use(nodes: Sequence[fx.Node]) -> Use:

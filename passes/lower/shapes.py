@@ -15,6 +15,7 @@ from torch import Tensor
 from avp_fx.core import private
 from avp_fx.core.precision import coarse, fine
 from avp_fx.core.private import SYMBOLIC, hint
+from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.editing import aten
 
 _SAME_LAYOUT = {coarse, fine, aten.detach.default, aten.alias.default}
@@ -43,7 +44,8 @@ class Shapes:
 
     def result(self, op: Any, args: Any, kwargs: Any) -> Any:
         tensors: list[Tensor] = []
-        key = op, self.key((args, *kwargs.items()), tensors)
+        # Each layer has probes of its own, all of one shape.
+        key = op, self.key(((args[0], args[3]) if op is COLUMNS else args, *kwargs.items()), tensors)
         if key not in self._results and tensors and all(map(_is_ordinary, tensors)):
             self._results[key] = self._by_a_sample(op, args, kwargs, tensors)
         if (known := self._results.get(key)) is not None:

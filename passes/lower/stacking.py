@@ -13,8 +13,9 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.numerics import widened
+from avp_fx.core.private import sizes_of
+from avp_fx.passes.analysis.cost import CONVOLUTIONS
 from avp_fx.passes.editing import aten, families, family, is_random, value
-from avp_fx.passes.lower.batches import sizes_of
 from avp_fx.passes.simplify.layers import BATCH_NORM
 from avp_fx.rules.attention import ATTENTION
 from avp_fx.rules.recurrent import RECURRENT
@@ -32,9 +33,6 @@ _ALONG_AXES = families(
     "split_with_sizes squeeze std sum topk transpose unbind unflatten unfold unsqueeze var var_mean"
 )
 _AXIS_NAMES = {"dim", "dims", "dim0", "dim1", "start_dim", "end_dim", "dimension"}
-_CONVOLUTIONS = families(
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution"
-)
 # With the number of axes that their first operand has, if it has rows. None stands for two or more.
 _BY_ROWS: dict[Any, int | None] = dict.fromkeys(families("group_norm instance_norm prelu"))
 for _space, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
@@ -226,7 +224,7 @@ def _by_rows(to: Stacker, node: fx.Node) -> Any:
     if node.target == BATCH_NORM and all(user.args[1] == 0 for user in node.users):
         rows = to.call(torch.batch_norm, to.rows(x), *to.of(node.args[1:5]), False, *node.args[5:], True)
         return [to.from_rows(user, rows) for user in node.users]
-    if kind in _CONVOLUTIONS:
+    if kind in CONVOLUTIONS:
         applies = ndim == value(node.args[1]).ndim
     elif kind == aten.pad:
         applies = ndim == len(node.args[1]) // 2 + 2  # type: ignore[arg-type]

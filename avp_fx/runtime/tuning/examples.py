@@ -6,9 +6,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from avp_fx.core.private import hint
+from avp_fx.core.private import hint, sizes_of
 from avp_fx.passes.capture.export import Call
-from avp_fx.passes.lower.batches import sizes_of
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.runtime.plain_run import indices_checked
 from avp_fx.runtime.tuning import distorting

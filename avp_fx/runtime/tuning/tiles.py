@@ -5,7 +5,7 @@ from itertools import product
 
 from torch import Tensor
 
-from avp_fx.passes.lower.batches import sizes_of
+from avp_fx.core.private import sizes_of
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.runtime.tuning.examples import Example, Examples
 

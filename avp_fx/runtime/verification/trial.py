@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from avp_fx.core import private
+from avp_fx.core.private import sizes_of
 from avp_fx.passes.editing import value
-from avp_fx.passes.lower.batches import axis_of, batch_of, sizes_of
+from avp_fx.passes.lower.batches import axis_of, batch_of
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.passes.precisions import half_types
 from avp_fx.results.result import Moments
@@ -17,8 +18,10 @@ from avp_fx.runtime.verification.discrepancy import Discrepancy, discrepancy, th
 
 Sample = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-# The work of one enlarged batch, in multiply-adds. More would gain no speed, and take more memory.
-_WORK_AT_ONCE = 2**29
+# The work of one enlarged batch, in multiply-adds: for each operator, and the least and most for all.
+# More would gain no speed, and take more memory.
+_WORK_FOR_A_KERNEL, _LEAST_WORK, _MOST_WORK = 2**26, 2**29, 2**33
+_MOST_ENTRIES = 2**22
 # The variance of a confident probability comes from events that are too rare for a short run.
 _UNSEEN_PROBABILITY = 0.02**2
 # A site that is expected to drop fewer times than this may hold variance that no sample shows.
@@ -106,9 +109,12 @@ class Trial:
 
     def draw(self, count: int) -> None:
         """Until there are `count` samples."""
-        at_once = (
-            1 if self.is_whole else max(1, int(_WORK_AT_ONCE / self.share / self._state.forward.per_row(1)))
+        forward = self._state.forward
+        work = min(max(_LEAST_WORK, forward.kernels * _WORK_FOR_A_KERNEL), _MOST_WORK)
+        by_memory = (
+            _MOST_ENTRIES / self.rows / max(1, *(x.size for x in self._state.decision.design.graph.nodes))
         )
+        at_once = 1 if self.is_whole else max(1, int(min(by_memory, work / self.share / forward.per_row(1))))
         with own_generator(self._state.device, self.count):
             while (copies := min(at_once, count - self.count)) > 0:
                 copies = copies if copies == 1 or self.takes(copies) else 1

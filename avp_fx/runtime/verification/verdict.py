@@ -25,9 +25,10 @@ GOOD, TOLERABLE = Limits(1.3, 0.5), Limits(1.42, 0.7)
 _LONE_ROW_SLACK = 0.9
 _MOST_ROWS, _USUAL_SAMPLES = 32, 32
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 2048
-# Sampling may take this many multiply-adds for each random node, which is a fraction of the time that
-# tracing takes for it; and this share of the first call's own work.
+# Sampling may take this many multiply-adds for each random node, and this share of the first call's own work.
 _WORK_FOR_A_NODE, _SHARE_OF_THE_CALL = 2**26, 1 / 8
+# So many multiply-adds go unnoticed beside a capture.
+_CHEAP_WORK = 2**32
 # The Python around an operator, in multiply-adds. Rows that are sampled together share it.
 _OPERATOR_WORK = 2**19
 # A plan that looks wrong is worth this many times the usual effort.
@@ -60,7 +61,9 @@ def _judged(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decision |
 
 
 def _first_samples(state: Compilation, trial: Trial) -> int:
-    return int(min(max(_LEAST_SAMPLES, _affordable_samples(state, trial)), 2 * _USUAL_SAMPLES))
+    """More follow while the answer is in doubt."""
+    cheap = min(max(_USUAL_SAMPLES / 2, _CHEAP_WORK / _sample_work(state, trial)), 2 * _USUAL_SAMPLES)
+    return int(max(_LEAST_SAMPLES, min(cheap, _affordable_samples(state, trial))))
 
 
 def _allowance(state: Compilation) -> float:
@@ -68,9 +71,13 @@ def _allowance(state: Compilation) -> float:
     return len(state.facts.nodes) * _WORK_FOR_A_NODE + _SHARE_OF_THE_CALL * call
 
 
+def _sample_work(state: Compilation, trial: Trial) -> float:
+    forward = state.forward
+    return max(1, trial.share * forward.arithmetic + trial.is_whole * forward.kernels * _OPERATOR_WORK)
+
+
 def _affordable_samples(state: Compilation, trial: Trial) -> float:
-    work = trial.share * state.forward.arithmetic + trial.is_whole * state.forward.kernels * _OPERATOR_WORK
-    return _allowance(state) / max(1, work)
+    return _allowance(state) / _sample_work(state, trial)
 
 
 def _limits(limits: Limits, trial: Trial) -> Limits:
