@@ -98,6 +98,7 @@ def test_a_read_neither_waits_nor_copies_from_the_host(build, dim, monkeypatch):
 def test_float64_is_made_only_on_the_cpu():
     """Apple's GPUs have none. These files work on tensors that they have moved to the CPU, or made there."""
     on_the_cpu = {"devices.py", "constants.py", "probes.py", "masks.py", "discrepancy.py", "trial.py"}
+    on_the_cpu.add("leading.py")  # which has another way for Apple's GPU
     root = Path(__file__).parents[1]
     for path in (*root.glob("avp_fx/*/**/*.py"), *root.glob("passes/**/*.py")):
         lines = [] if path.name in on_the_cpu else path.read_text("utf-8").splitlines()

@@ -23,7 +23,11 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
     def place_of(x: Any) -> int:
         if isinstance(x, fx.Node):
             return places[x]
-        return step(_listed, x, {}) if isinstance(x, list | tuple) and _has_nodes(x) else held(x)
+        if not _has_nodes([x]):
+            return held(x)
+        return step(
+            slice if isinstance(x, slice) else _tupled if isinstance(x, tuple) else _listed, _parts(x), {}
+        )
 
     def step(function: Any, args: Sequence[Any], kwargs: Any) -> int:
         if kwargs and _has_nodes(kwargs.values()):
@@ -58,8 +62,16 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
+def _parts(x: Any) -> Sequence[Any]:
+    return x if isinstance(x, list | tuple) else (x.start, x.stop, x.step) if isinstance(x, slice) else ()
+
+
 def _has_nodes(parts: Any) -> bool:
-    return any(isinstance(x, fx.Node) or (isinstance(x, list | tuple) and _has_nodes(x)) for x in parts)
+    return any(isinstance(x, fx.Node) or ((inner := _parts(x)) and _has_nodes(inner)) for x in parts)
+
+
+def _tupled(*parts: Any) -> tuple[Any, ...]:
+    return parts
 
 
 def _listed(*parts: Any) -> list[Any]:

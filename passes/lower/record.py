@@ -221,7 +221,7 @@ class _Calls(TorchFunctionMode):
         before, recorder.writes = recorder.writes, False
         try:
             routine, result = recorder.routine(call, tensors)
-            if recorder.writes or any(x.requires_grad for x in given):
+            if recorder.writes or any(x.requires_grad for x in given) or not routine.is_closed():
                 return None
         finally:
             recorder.writes = before
@@ -252,6 +252,6 @@ def _refilled(x: Any, tensors: Any) -> Any:
     """With other tensors, in the order in which `Shapes.key` finds them."""
     if isinstance(x, dict):
         return {name: _refilled(part, tensors) for name, part in x.items()}
-    if type(x) in (list, tuple):
-        return type(x)([_refilled(part, tensors) for part in x])
+    if isinstance(x, list | tuple) and type(x) is not torch.Size:
+        return (tuple if isinstance(x, tuple) else list)(_refilled(part, tensors) for part in x)
     return next(tensors) if isinstance(x, Tensor) else x

@@ -95,9 +95,8 @@ def _stacked(each: fx.GraphModule, sites: Sequence[_Site], tables: Sequence[Mask
         if node.target is _drawn:
             site = sites[node.args[3]]
             to.values[node] = _noisy(to, node, site, windows.get(site.table))
-        elif node.target is list:
+        elif node.op == "output":
             to.graph.output([x.node for x in to.of(node.args[0])])
-            break
         else:
             to.add(node)
     to.graph.eliminate_dead_code()

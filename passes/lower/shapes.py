@@ -31,7 +31,7 @@ class Shapes:
     def key(self, x: Any, tensors: list[Tensor]) -> Any:
         """Equal for arguments that differ only in their tensors' values. It adds those to `tensors`."""
         kind = type(x)
-        if kind is tuple or kind is list or kind is torch.Size:
+        if isinstance(x, tuple | list):
             return kind, *[self.key(part, tensors) for part in x]
         if isinstance(x, Tensor):
             tensors.append(x)
@@ -40,7 +40,7 @@ class Shapes:
             return kind, self.key((x.start, x.stop, x.step), tensors)
         if kind in SYMBOLIC:
             return x.node.expr
-        return (kind, x) if kind.__hash__ and not isinstance(x, tuple) else object()
+        return (kind, x) if kind.__hash__ else object()
 
     def result(self, op: Any, args: Any, kwargs: Any) -> Any:
         tensors: list[Tensor] = []

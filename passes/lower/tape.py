@@ -28,6 +28,13 @@ class Routine(NamedTuple):
     notes: Sequence[Note]
     results: Sequence[Note]
 
+    def is_closed(self) -> bool:
+        """Whether it reads no traced tensor but through its parameters."""
+        read = {*self.results, *(x for note in self.notes for x in note.inputs)}
+        return not any(
+            x.target or private.is_fake(x.value) for x in read.difference(self.parameters, self.notes)
+        )
+
 
 def needed(notes: Sequence[Note], results: Sequence[Note]) -> list[Note]:
     wanted, found = set(results), []
