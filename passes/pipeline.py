@@ -11,6 +11,7 @@ from torch import fx
 
 from avp_fx.core import precision, private
 from avp_fx.core.options import Options
+from avp_fx.core.progress import stage
 from avp_fx.estimators.heuristics import LEAST_WORK_FOR_BFLOAT16
 from avp_fx.passes.analysis.binding import bind_rules
 from avp_fx.passes.analysis.cost import Work, forward_work
@@ -192,7 +193,7 @@ PASSES: list[tuple[str, Pass]] = [
 
 def run_passes(state: Compilation, start: str | None = None) -> Compilation:
     for name, run in dropwhile(lambda named: start not in (None, named[0]), PASSES):
-        with private.no_autocast():
+        with stage(f"in the pass {name!r}"), private.no_autocast():
             run(state)
         log.debug("After %s:\n%s", name, state.module.graph)
     return state

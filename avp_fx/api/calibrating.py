@@ -17,6 +17,7 @@ from avp_fx.api.transformed import Transformed
 from avp_fx.core.devices import precise
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
+from avp_fx.core.progress import stages_shown
 from avp_fx.core.structure import leaves
 from avp_fx.results.calibration import Calibration
 from avp_fx.results.result import Moments, concatenated
@@ -83,7 +84,8 @@ def _labelled(net: Transformed, loader: Iterable[Any], progress: bool) -> Iterat
     interface = Interface(net, needs_labels=True)
     tokens = TokenLabels(interface)
     for batch in batches(interface, loader, "Calibrating", progress):
-        uncalibrated = CapturingModule.forward(net, *batch.args, **batch.keywords)
+        with stages_shown(progress):
+            uncalibrated = CapturingModule.forward(net, *batch.args, **batch.keywords)
         yield tokens.aligned(batch, next(x for x in leaves(uncalibrated) if isinstance(x, Moments)))
 
 

@@ -14,6 +14,7 @@ from avp_fx.core.devices import precise
 from avp_fx.core.errors import OptionError, UntrackedAxisError
 from avp_fx.core.numerics import TINY, widened
 from avp_fx.core.options import require_count
+from avp_fx.core.progress import stages_shown
 from avp_fx.core.storage import Stored
 from avp_fx.core.structure import split
 from avp_fx.core.tables import Printable, Table
@@ -103,7 +104,8 @@ def check(
     require_count("samples", samples, least=8)
     call = as_call(args, kwargs)
     sampler = MonteCarlo(net.source, samples // 2, True, progress, False, net.select, net.rates)
-    outputs = [net.prepared(call)(call.tensors), sampler(*args, **kwargs), sampler(*args, **kwargs)]
+    with stages_shown(progress):
+        outputs = [net.prepared(call)(call.tensors), sampler(*args, **kwargs), sampler(*args, **kwargs)]
     ours, *halves = ([x for x in split(output, "output")[0] if isinstance(x, Moments)] for output in outputs)
 
     mean, first_mean, second_mean = (_joined([x.mean for x in run]) for run in (ours, *halves))

@@ -14,6 +14,7 @@ from avp_fx.core.correlation import Correlation
 from avp_fx.core.errors import OptionError
 from avp_fx.core.options import Select
 from avp_fx.core.private import pytree
+from avp_fx.core.progress import stages_shown
 from avp_fx.core.structure import split
 from avp_fx.passes.analysis.memory import require_memory
 from avp_fx.results.calibration import softmax_axis
@@ -37,7 +38,8 @@ def predict(net: nn.Module, loader: Iterable[Any], *, reduce: Select = None, pro
     """
     parts, lengths, template = [], [], None
     for batch in batches(Interface(net), loader, "Predicting", progress):
-        output = net(*batch.args, **batch.keywords)
+        with stages_shown(progress):
+            output = net(*batch.args, **batch.keywords)
         results, template = split(output if reduce is None else reduce(output), "output")
         parts.append([result.to("cpu") for result in results])
         lengths.append({x.shape[:1] for x in batch.tensors})

@@ -12,6 +12,7 @@ from avp_fx.core.cloning import snapshot
 from avp_fx.core.errors import AvpError, OptionError
 from avp_fx.core.keywords import example_arguments
 from avp_fx.core.options import Cov, Method, Options, Select
+from avp_fx.core.progress import stages_shown
 from avp_fx.passes.capture.export import Call, Captured
 from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.pipeline import Compilation
@@ -90,7 +91,8 @@ class Transformed(CapturingModule):
         before = self.snapshot, self.cache, self.tuning
         try:
             self.tuning = None
-            self.tuning = fit(self.freeze(), args, kwargs, progress)
+            with stages_shown(progress):
+                self.tuning = fit(self.freeze(), args, kwargs, progress)
         except BaseException:
             self.tuning = before[2]
             vars(self).update(snapshot=before[0], cache=before[1])

@@ -57,6 +57,7 @@ schema = operator.attrgetter("_schema")
 core_decompositions = cache(_core_aten_decompositions_post_autograd)
 graph_module = _LazyGraphModule  # which writes its Python code only if it is run
 any_autocast, no_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+assume = torch._check
 in_a_transform = torch._C._are_functorch_transforms_active
 _node_numbers = itertools.count()
 _selecting, _selectors = threading.Lock(), [torch._C._select_conv_backend]

@@ -16,6 +16,7 @@ from avp_fx.core.autocast import current_autocast, under_autocast
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.core.options import Select, require_fraction
+from avp_fx.core.progress import stage
 from avp_fx.core.storage import Stored
 from avp_fx.passes.capture.export import Call, Captured, capture
 from avp_fx.passes.capture.modes import Modes
@@ -111,10 +112,16 @@ class CapturingModule(Stored, private.Findable):
         if torch.compiler.is_exporting() and any(map(private.is_fake, call.tensors)):
             return self._exported(call)
         if not call.autocast:
-            return self.prepared(call)(call.tensors)
+            return self._answer(call)
         # The capture holds the model's casts. Any more would round variances to float16.
         with private.no_autocast():
-            return self.prepared(call)(call.tensors)
+            return self._answer(call)
+
+    def _answer(self, call: Call) -> Any:
+        if (run := self._ready(call)) is not None:
+            return run(call.tensors)
+        with stage("running the first call"):
+            return self._made_ready(call)(call.tensors)
 
     def _compiled_from_outside(self, args: Any, kwargs: Any) -> Any:
         entry = self.cache.traced[_traced_entry(id(self), *structure.as_constants((args, kwargs)))]
@@ -141,23 +148,25 @@ class CapturingModule(Stored, private.Findable):
             return _untraced(find)(call.tensors)
 
     def prepared(self, call: Call) -> Run:
+        return self._ready(call) or self._made_ready(call)
+
+    def _ready(self, call: Call) -> Run | None:
         cache = self.cache
-        key = (
-            call.template,
-            call.uncertain,
-            call.autocast,
-            *[(x.dtype, x.device, x.shape) for x in call.tensors],
-        )
-        found = cache.by_shapes.get(key)
-        if found is None or found[0].is_stale():
-            with capturing():
-                entry = self._entry(call)
-                cache.latest = entry.program
-                if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
-                    cache.by_shapes.clear()
-                found = cache.by_shapes[key] = entry, entry.program.for_shapes(call.tensors)
+        if (found := cache.by_shapes.get(_with_shapes(call))) is None or found[0].is_stale():
+            return None
         cache.latest = found[0].program
         return found[1]
+
+    def _made_ready(self, call: Call) -> Run:
+        cache = self.cache
+        with stage("capturing the model"), capturing():
+            entry = self._entry(call)
+            cache.latest = entry.program
+            if len(cache.by_shapes) >= _MOST_REMEMBERED_SHAPES:
+                cache.by_shapes.clear()
+            run = entry.program.for_shapes(call.tensors)
+            cache.by_shapes[_with_shapes(call)] = entry, run
+        return run
 
     def _entries(self, call: Call) -> list[_Entry]:
         return self.cache.by_signature.setdefault(signature(call), [])
@@ -225,7 +234,7 @@ def _traced_entry(identity: int, *arguments: Any) -> int:
     autocast = current_autocast()
 
     def find() -> int:
-        with capturing():
+        with stage("capturing the model"), capturing():
             entry = net._entry(as_call(*structure.from_constants(*arguments))._replace(autocast=autocast))
             entry.portable, net.cache.latest = entry.program.portable, entry.program
         net.cache.traced.append(entry)
@@ -257,6 +266,10 @@ def capturing() -> Iterator[None]:
 def signature(call: Call) -> Any:
     """Calls that differ in this never share a capture."""
     return call.template, call.uncertain, call.autocast, *[(x.dtype, x.device, x.ndim) for x in call.tensors]
+
+
+def _with_shapes(call: Call) -> Any:
+    return call.template, call.uncertain, call.autocast, *[(x.dtype, x.device, x.shape) for x in call.tensors]
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -1,7 +1,8 @@
-"""Makes a function of a graph: its own Python code, or that through Inductor."""
+"""Makes a function of a graph: a list of its steps, or what Inductor makes of it or of its regions."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,28 +10,38 @@ from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.core.private import sizes_of
-from avp_fx.passes.lower.regions import with_regions
+from avp_fx.core.progress import stage
+from avp_fx.passes.lower.regions import chosen_regions, compiling_effort, with_regions
+from avp_fx.passes.lower.ties import with_sizes_tied
 from avp_fx.runtime.interpreting import interpreted
 
 Run = Callable[..., Sequence[Tensor]]
 
 # With a symbolic batch, Inductor would move the columns out of channels-last for each convolution.
 _INDUCTOR: dict[str, Any] = {"force_layout_optimization": True, "conv_1x1_as_mm": True}
+# As measured on a CPU.
+_SECONDS_TO_START, _SECONDS_FOR_A_NODE = 10, 0.05
 
 
 def compile_seconds(module: fx.GraphModule) -> float:
-    """Roughly how long Inductor takes over this graph, for a GPU."""
-    return 20 + 0.03 * len(module.graph.nodes)
+    """Roughly how long Inductor takes over this graph."""
+    return _SECONDS_TO_START + _SECONDS_FOR_A_NODE * compiling_effort(module.graph)
 
 
 def executable(module: fx.GraphModule, compiles: bool) -> Run:
     if not compiles:
         return interpreted(module)
+    if not (regions := chosen_regions(module.graph)):
+        return _compiled(module, "compiling")
+    names = (f"compiling part {place} of {len(regions)}" for place in count(1))
+    return interpreted(with_regions(module, regions, lambda region: _compiled(region, next(names))))
+
+
+def _compiled(module: fx.GraphModule, task: str) -> Run:
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
     varying = {place: axes for place, axes in enumerate(symbolic) if axes}
-    module = with_regions(module, _region)
-    compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
+    compiled = torch.compile(private.forward_of(with_sizes_tied(module)), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
     def run(*inputs: Any) -> Sequence[Tensor]:
@@ -43,18 +54,7 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
             with suppress(private.FailOnRecompileLimitHit):
                 return compiled(*values)
         seen.add(key)
-        with private.any_batch_size(), private.any_number_of_recompiles():
+        with stage(task), private.any_batch_size(), private.any_number_of_recompiles():
             return compiled(*values)
 
     return run
-
-
-def _region(module: fx.GraphModule) -> Run:
-    forward = private.forward_of(module)
-    marked = torch.compiler.nested_compile_region(lambda *inputs: forward(*inputs))
-
-    # Generated code would look for PyTorch's own wrapper by its name.
-    def region(*inputs: Any) -> Any:
-        return marked(*inputs)
-
-    return region

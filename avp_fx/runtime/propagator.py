@@ -15,6 +15,7 @@ from avp_fx.core.leading import ORTHONORMAL, gram_schmidt
 from avp_fx.core.numerics import TINY
 from avp_fx.core.private import pytree
 from avp_fx.core.probes import COLUMNS, signed_columns
+from avp_fx.core.progress import stage
 from avp_fx.estimators.fitted import Fitted
 from avp_fx.passes.analysis.cost import total_work
 from avp_fx.passes.capture.export import Call, Captured
@@ -84,7 +85,7 @@ class Propagator:
     def _settle(self, tensors: Sequence[Tensor], results: Any) -> None:
         decision: Decision | None = self.state.decision
         try:
-            with private.no_autocast():
+            with stage("checking the plan against samples"), private.no_autocast():
                 decision = verified(self.state, self._sample, tensors, results)
         except AccuracyError as error:
             self._refusal = str(error)

@@ -13,6 +13,7 @@ from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.editing import value
 from avp_fx.passes.lower.batches import after_entries, axis_of, batch_of, split_at_entries
 from avp_fx.passes.lower.pieces import in_pieces
+from avp_fx.passes.lower.regions import is_worth_compiling
 from avp_fx.passes.pipeline import Compilation
 from avp_fx.runtime.compiling import Run, executable
 from avp_fx.runtime.cuda_graphs import total_bytes
@@ -49,6 +50,7 @@ class Runner:
         self._once = Footprint((node for node in graph.nodes if node not in later), self._whole)
         self._each = Footprint(later, self._whole)
         self._executable, self._split = cache(executable), cache(split_at_entries)
+        self._is_worth_compiling = cache(is_worth_compiling)
         weights = 0 if state.frozen else len(state.captured.slots)
         self._tiered = tiered(state.module, weights, self._device if recurs else None, compiles)
 
@@ -156,8 +158,8 @@ class Runner:
         return max(self._once.at(symbols)[0], self._once.left(symbols) + later)
 
     def _by_rows(self, pieces: int, each: Run, compiles: bool) -> Run:
-        first, _, marks = self._split(self._module)
-        once = self._executable(first, compiles)
+        first, later, marks = self._split(self._module)
+        once = self._executable(first, compiles and self._is_worth_compiling(first.graph, later.graph))
         axes = [axis_of(self._batch, x) for x in value(self._module.graph.output_node().args[0])]
 
         def by_rows(*inputs: Tensor) -> Sequence[Tensor]:

@@ -26,7 +26,7 @@ _NARROWABLE = families(
     "addcmul contiguous roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
 )
 _VIEWS = families("expand t transpose permute unsqueeze")
-_ON_WEIGHTS = families("mul pow sub")
+_ON_WEIGHTS = families("addcmul mul pow sub")
 _PROMOTING = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor}
 
 

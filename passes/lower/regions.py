@@ -1,14 +1,15 @@
-"""Finds the stretches of a lowered graph that repeat, so that the compiler sees each of them once.
+"""Chooses the parts of a large graph that are worth compiling, and finds those that repeat.
 
 The graph is read as a word, with a letter for each stretch from one product to the next, since nothing
 fuses across a product. A stack of like layers is then a syllable that comes several times in a row: once
-for the forward pass, once for the sweeps, and so on.
+for the forward pass, once for the sweeps, and so on. Each syllable is compiled once. What is left over,
+such as a first or last layer, is compiled if it does enough work for its number of nodes.
 """
 
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
@@ -17,13 +18,17 @@ from torch import Tensor, fx
 from avp_fx.core import private
 from avp_fx.core.private import sizes_of
 from avp_fx.core.probes import COLUMNS
-from avp_fx.passes.analysis.cost import is_product
+from avp_fx.passes.analysis.cost import allocated, entries, is_product
 from avp_fx.passes.lower.axes import TOTALS
 from avp_fx.passes.lower.cuts import type_of
 from avp_fx.passes.lower.parts import part_of, read_from_outside
 
-# Compiling a region, and each call of it, cost about as much as so many nodes.
-_REGION_COST, _CALL_COST = 200, 20
+# Each call of the compiler takes as long as so many nodes do.
+_REGION_COST = 60
+# In nodes: about a minute. It is exceeded only to reach this share of a call's time.
+_BUDGET, _LEAST_SHARE = 1500, 0.7
+# Starting an operator takes as long as a pass over so many entries.
+_LAUNCH_ENTRIES = 2**14
 _TAKEN = chr(0)
 
 
@@ -36,39 +41,53 @@ class Use(NamedTuple):
     inputs: Sequence[fx.Node]
 
 
-def repeats(graph: fx.Graph) -> list[list[Use]]:
-    """For each region: its uses, whose bodies differ only in their inputs."""
-    hoisted, stretches = _hoisted(graph), [list[fx.Node]()]
-    for node in graph.nodes:
-        if node not in hoisted and node.op != "output" and not _is_view(node):
-            stretches += [[]] if is_product(node) else []
-            stretches[-1].append(node)
-            stretches += [[]] if node.target in TOTALS else []
-    stretches = list(filter(None, stretches))
+Region = Sequence[Use]
+"""Its uses' bodies differ only in their inputs."""
+
+
+def chosen_regions(graph: fx.Graph) -> list[Region]:
+    """None at all, if the graph is best compiled whole."""
+    stretches = _stretches(graph)
+    if sum(map(len, stretches)) <= _BUDGET:
+        return []
     letters: dict[Any, str] = {}
     word = "".join(letters.setdefault(tuple(map(_outline, x)), chr(1 + len(letters))) for x in stretches)
+    borders = {0, len(word), *(at for span in _syllables(word, [*map(len, stretches)]) for at in span)}
     alike: dict[Any, list[Use]] = defaultdict(list)
-    for start, stop in _syllables(word, [*map(len, stretches)]):
+    for start, stop in pairwise(sorted(borders)):
         use = _use([node for stretch in stretches[start:stop] for node in stretch])
         alike[_wiring(use)].append(use)
-    return [uses for uses in alike.values() if _saving(len(uses), len(uses[0].nodes)) > 0]
+    offers = [(sum(_time(use.nodes) for use in uses), _effort(uses), uses) for uses in alike.values()]
+    chosen, wanted, spent = list[Region](), _LEAST_SHARE * sum(time for time, _, _ in offers), 0
+    for time, effort, uses in sorted(offers, key=lambda offer: -offer[0] / offer[1]):
+        if wanted > 0 or (spent + effort <= _BUDGET and len(uses) * len(uses[0].nodes) > _REGION_COST):
+            chosen.append(uses)
+            wanted, spent = wanted - time, spent + effort
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    return sorted(chosen, key=lambda uses: order[uses[0].nodes[0]])
 
 
-def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
-    """A module in which each repeated stretch is a call of one function, which is made of its graph."""
+def compiling_effort(graph: fx.Graph) -> int:
+    """In nodes."""
+    return sum(map(_effort, chosen_regions(graph))) or sum(map(len, _stretches(graph)))
+
+
+def is_worth_compiling(part: fx.Graph, beside: fx.Graph) -> bool:
+    """Whether a graph that runs before another one adds enough to their time, or little to the wait."""
+    own, other = ([node for stretch in _stretches(x) for node in stretch] for x in (part, beside))
+    return len(own) + len(other) <= _BUDGET or _time(own) > (1 - _LEAST_SHARE) / 2 * _time(other)
+
+
+def with_regions(
+    module: fx.GraphModule, regions: Sequence[Region], as_function: Callable[[fx.GraphModule], Any]
+) -> fx.GraphModule:
+    """A module in which each use of a region is a call of one function, which is made of its graph."""
     calls: dict[fx.Node, tuple[Any, Use, list[int]]] = {}
-    inside: set[fx.Node] = set()
-    for uses in repeats(module.graph):
-        places = sorted({place for use in uses for place in _read_later(use)})
-        first = uses[0]
-        if all(isinstance(first.nodes[place].meta.get("val"), Tensor) for place in places):
-            function = as_function(
-                part_of(module, first.inputs, first.body, [first.nodes[p] for p in places])
-            )
-            calls.update((use.nodes[0], (function, use, places)) for use in uses)
-            inside.update(node for use in uses for node in use.nodes)
-    if not calls:
-        return module
+    inside = {node for uses in regions for use in uses for node in use.nodes}
+    for uses in regions:
+        first, places = uses[0], sorted({place for use in uses for place in _read_later(use)})
+        function = as_function(part_of(module, first.inputs, first.body, [first.nodes[p] for p in places]))
+        calls.update((use.nodes[0], (function, use, places)) for use in uses)
     graph, copies, hoisted = fx.Graph(), dict[fx.Node, fx.Node](), _hoisted(module.graph)
 
     def copy(node: fx.Node) -> fx.Node:
@@ -85,6 +104,25 @@ def with_regions(module: fx.GraphModule, as_function: Callable[[fx.GraphModule],
         elif node.op == "placeholder" or not (node in inside or node in hoisted or _is_view(node)):
             copy(node)
     return private.graph_module(module, graph)
+
+
+def _stretches(graph: fx.Graph) -> list[list[fx.Node]]:
+    hoisted, stretches = _hoisted(graph), [list[fx.Node]()]
+    for node in graph.nodes:
+        if node not in hoisted and node.op != "output" and not _is_view(node):
+            stretches += [[]] if is_product(node) else []
+            stretches[-1].append(node)
+            stretches += [[]] if node.target in TOTALS else []
+    return list(filter(None, stretches))
+
+
+def _time(nodes: Iterable[fx.Node]) -> int:
+    """In passes over an entry, and without the arithmetic of products, which compiling does not shorten."""
+    return sum(_LAUNCH_ENTRIES + sum(map(entries, allocated(node))) for node in nodes)
+
+
+def _effort(region: Region) -> int:
+    return len(region[0].nodes) + _REGION_COST
 
 
 def _hoisted(graph: fx.Graph) -> set[fx.Node]:
@@ -108,7 +146,7 @@ def _outline(node: fx.Node) -> Any:
 
 
 def _saving(count: int, nodes: int) -> int:
-    return (count - 1) * nodes - _REGION_COST - count * _CALL_COST
+    return (count - 1) * nodes - 2 * _REGION_COST
 
 
 def _syllables(word: str, weights: Sequence[int]) -> Iterator[tuple[int, int]]:
