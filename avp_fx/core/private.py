@@ -284,7 +284,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def hollow_tensor(cls: type) -> Any:
-    return Tensor._make_wrapper_subclass(cls, (), device="meta")
+    return Tensor._make_wrapper_subclass(cls, (), device=torch.device("meta"))
 
 
 def wrapper_tensor(cls: type, like: Tensor) -> Any:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from tqdm.auto import tqdm
 
-_PATIENCE, _TICK = 3.0, 0.5
+_PATIENCE, _TICK = 3.0, 1.0
 # The stages that are under way, outermost first. None outside a wait.
 _stages: ContextVar[list[str] | None] = ContextVar("stages", default=None)
 

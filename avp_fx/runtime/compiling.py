@@ -12,7 +12,7 @@ from avp_fx.core import private
 from avp_fx.core.private import sizes_of
 from avp_fx.core.progress import stage
 from avp_fx.passes.lower.regions import chosen_regions, compiling_effort, with_regions
-from avp_fx.passes.lower.ties import with_sizes_tied
+from avp_fx.passes.lower.ties import as_tensor, is_size, with_sizes_tied
 from avp_fx.runtime.interpreting import interpreted
 
 Run = Callable[..., Sequence[Tensor]]
@@ -40,12 +40,15 @@ def executable(module: fx.GraphModule, compiles: bool) -> Run:
 def _compiled(module: fx.GraphModule, task: str) -> Run:
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
-    varying = {place: axes for place, axes in enumerate(symbolic) if axes}
+    sizes = [place for place, x in enumerate(examples) if is_size(x)]
+    varying = {place: axes for place, axes in enumerate(symbolic) if axes} | {place: [0] for place in sizes}
     compiled = torch.compile(private.forward_of(with_sizes_tied(module)), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
     def run(*inputs: Any) -> Sequence[Tensor]:
         values = list(inputs)
+        for place in sizes:
+            values[place] = as_tensor(values[place])
         for place in varying:
             # A tensor of our own, as the mark would otherwise stay on the caller's.
             values[place] = values[place].clone() if values[place].requires_grad else values[place].detach()

@@ -49,7 +49,8 @@ class Draw(NamedTuple):
 class Span:
     """One call of a module: the places of its calls of PyTorch, and of the first span after its own."""
 
-    module: nn.Module | None
+    module: Any
+    """None for one that is no part of the model."""
     start: int
     stop: int = 0
     next_span: int = 0

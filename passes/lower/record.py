@@ -68,6 +68,8 @@ def _added(routine: Routine, inputs: Sequence[fx.Node], shares: bool) -> list[fx
             known[key].meta["val"] = note.value
         elif key not in known:
             known[key] = private.evaluate(key, known)
+            if isinstance(known[key], fx.Proxy):
+                known[key].node.meta["val"] = note.value
         return getattr(known[key], "node", known[key])
 
     return Writer(graph, given, shares).written(routine, inputs)

@@ -37,7 +37,7 @@ class Use(NamedTuple):
 
     nodes: Sequence[fx.Node]
     body: Sequence[fx.Node]
-    """The same, with the views that they read. A region takes and returns whole tensors."""
+    """The same, with the views and the numbers that they read. A region takes and returns whole tensors."""
     inputs: Sequence[fx.Node]
 
 
@@ -101,7 +101,7 @@ def with_regions(
             call = graph.call_function(function, tuple(map(copy, use.inputs)))
             for index, place in enumerate(places):
                 copies[use.nodes[place]] = graph.call_function(operator.getitem, (call, index))
-        elif node.op == "placeholder" or not (node in inside or node in hoisted or _is_view(node)):
+        elif node.op == "placeholder" or not (node in inside or node in hoisted or _is_free(node)):
             copy(node)
     return private.graph_module(module, graph)
 
@@ -109,7 +109,7 @@ def with_regions(
 def _stretches(graph: fx.Graph) -> list[list[fx.Node]]:
     hoisted, stretches = _hoisted(graph), [list[fx.Node]()]
     for node in graph.nodes:
-        if node not in hoisted and node.op != "output" and not _is_view(node):
+        if node not in hoisted and node.op != "output" and not _is_free(node):
             stretches += [[]] if is_product(node) else []
             stretches[-1].append(node)
             stretches += [[]] if node.target in TOTALS else []
@@ -129,15 +129,24 @@ def _hoisted(graph: fx.Graph) -> set[fx.Node]:
     """What stays outside all regions: the inputs and constants, their sizes, and each layer's own probes."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        is_number = not isinstance(node.meta.get("val"), Tensor | list | tuple) and node.op != "output"
         is_given = node.op in ("placeholder", "get_attr")
-        if is_given or ((is_number or node.target is COLUMNS) and found.issuperset(node.all_input_nodes)):
+        if is_given or (
+            (_is_number(node) or node.target is COLUMNS) and found.issuperset(node.all_input_nodes)
+        ):
             found.add(node)
     return found
 
 
-def _is_view(node: Any) -> bool:
-    return getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False)
+def _is_free(node: Any) -> bool:
+    """A view, or arithmetic on sizes. Each region that needs one has its own."""
+    if node.target is operator.getitem:
+        return _is_free(node.args[0])
+    is_arithmetic = node.op == "call_function" and all(map(_is_number, (node, *node.all_input_nodes)))
+    return is_arithmetic or getattr(node.target, "is_view", False)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return not isinstance(node.meta.get("val"), Tensor | list | tuple) and node.op != "output"
 
 
 def _outline(node: fx.Node) -> Any:
@@ -181,7 +190,7 @@ def _use(nodes: Sequence[fx.Node]) -> Use:
 
     def add(node: fx.Node) -> None:
         for x in node.all_input_nodes:
-            if x not in body and _is_view(x):
+            if x not in body and _is_free(x):
                 add(x)
         body[node] = None
 
@@ -192,7 +201,9 @@ def _use(nodes: Sequence[fx.Node]) -> Use:
 
 def _wiring(use: Use) -> Any:
     places = {node: place for place, node in enumerate((*use.inputs, *use.body))}
-    calls = ((x.target, repr(fx.node.map_arg((x.args, x.kwargs), lambda y: {places[y]}))) for x in use.body)
+    calls = (
+        (x.target, repr(fx.node.map_arg((x.args, x.kwargs), lambda y: f"%{places[y]}"))) for x in use.body
+    )
     return *(_outline(x)[1:] for x in use.inputs), *calls
 
 
@@ -200,6 +211,6 @@ def _read_later(use: Use) -> Iterator[int]:
     own = set(use.nodes)
 
     def is_read(node: fx.Node) -> bool:
-        return any(is_read(user) if _is_view(user) else user not in own for user in node.users)
+        return any(is_read(user) if _is_free(user) else user not in own for user in node.users)
 
     return (place for place, node in enumerate(use.nodes) if is_read(node))

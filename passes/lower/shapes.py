@@ -4,7 +4,7 @@ PyTorch takes milliseconds to reason about the symbolic strides of a result. For
 sizes are plain to see, and the real kernel shows the type and the order in memory, on tiny tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -40,7 +40,7 @@ class Shapes:
             return kind, self.key((x.start, x.stop, x.step), tensors)
         if kind in SYMBOLIC:
             return x.node.expr
-        return (kind, x) if kind.__hash__ else object()
+        return (kind, x) if isinstance(x, Hashable) else object()
 
     def result(self, op: Any, args: Any, kwargs: Any) -> Any:
         tensors: list[Tensor] = []

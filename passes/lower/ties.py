@@ -7,24 +7,39 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from avp_fx.core import private
 from avp_fx.passes.editing import copied
 
 
+def is_size(example: Any) -> bool:
+    size = private.expression(example) if isinstance(example, torch.SymInt) else None
+    return size is not None and not size.is_number and bool(size.is_nonnegative)
+
+
+def as_tensor(size: int) -> Tensor:
+    """A size travels as that of an empty tensor, since only those can be marked as varying."""
+    return torch.empty(size, 0, device="cpu")
+
+
 def with_sizes_tied(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy, which takes each input that `is_size` `as_tensor`."""
     module = copied(module)
-    graph = module.graph
-    inputs, tracer = graph.find_nodes(op="placeholder"), fx.proxy.GraphAppendingTracer(graph)
-    axes = [(x, axis, n) for x in inputs for axis, n in enumerate(private.sizes_of(x.meta.get("val")))]
+    graph, sizes = module.graph, list[tuple[sympy.Expr, Any]]()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        sizes = [(n, fx.Proxy(x, tracer).size(axis)) for x, axis, n in axes if not n.is_number]
-        symbols: dict[sympy.Symbol, Any] = {n: size for n, size in reversed(sizes) if n.is_symbol}
+        for x in graph.find_nodes(op="placeholder"):
+            if is_size(example := x.meta.get("val")):
+                size = fx.Proxy(x, tracer).size(0)
+                x.replace_all_uses_with(size.node, lambda user: user.target != "size")
+                sizes.append((private.expression(example), size))
+            axes = enumerate(private.sizes_of(example))
+            sizes += [(n, fx.Proxy(x, tracer).size(axis)) for axis, n in axes if not n.is_number]
+        first = dict(reversed(sizes))
+        symbols = {n: size for n, size in first.items() if n.is_symbol}
         for n, size in sizes:
-            if n.free_symbols <= symbols.keys() and size is not symbols.get(n):
-                graph.call_function(private.assume, ((size == private.evaluate(n, symbols)).node,))
-        for x in (x for x in inputs if isinstance(x.meta.get("val"), torch.SymInt)):
-            if (n := private.expression(x.meta["val"])).free_symbols <= symbols.keys() and not n.is_number:
-                x.replace_all_uses_with(private.evaluate(n, symbols).node)
+            known = private.evaluate(n, symbols) if n.free_symbols <= symbols.keys() else first[n]
+            if known is not size:
+                graph.call_function(private.assume, ((size == known).node,))
     return module

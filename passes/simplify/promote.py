@@ -58,8 +58,8 @@ def _note_precisions(graph: fx.Graph) -> None:
     found: dict[fx.Node, Precision | None] = {}
     for node in editing.random_nodes(graph):
         if family(node) in PRODUCTS:
-            dtype = _float_type(node)
-            is_half = dtype is not None and dtype in HALF_TYPES
+            dtype = _float_type(node) or torch.float32
+            is_half = dtype in HALF_TYPES
             found[node] = Precision(dtype, node.target == ATTENTION) if is_half else precision_of(node)
     if not any(found.values()):
         return
