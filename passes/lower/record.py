@@ -69,10 +69,17 @@ def _added(routine: Routine, inputs: Sequence[fx.Node], shares: bool) -> list[fx
         elif key not in known:
             known[key] = private.evaluate(key, known)
             if isinstance(known[key], fx.Proxy):
-                known[key].node.meta["val"] = note.value
+                _fill_in(known[key].node)
         return getattr(known[key], "node", known[key])
 
     return Writer(graph, given, shares).written(routine, inputs)
+
+
+def _fill_in(size: Any) -> Any:
+    """Gives the arithmetic that leads to a size its symbolic values."""
+    if "val" not in size.meta:
+        size.meta["val"] = size.target(*fx.node.map_arg(size.args, _fill_in))
+    return size.meta["val"]
 
 
 def _stored(graph: fx.Graph, tensor: Tensor) -> str:
