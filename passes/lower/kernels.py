@@ -54,6 +54,13 @@ def free_layouts(graph: fx.Graph) -> None:
             node.target = aten.contiguous.default
 
 
+def as_one_product(product: Callable[..., Tensor], x: Tensor, weight: Tensor, *bias: Any) -> Tensor:
+    """Of a stack of matrices that is out of order in memory, PyTorch would copy the weight for each."""
+    if x.ndim < 3 or weight.ndim != 2 or hint(x.shape[-2]) >= min(map(hint, weight.shape)):
+        return product(x, weight, *bias)
+    return product(x.contiguous(), weight, *bias)
+
+
 def _channels_last(x: Tensor, weight: Tensor, *settings: Any) -> Any:
     if (layout := _CHANNELS_LAST.get(x.ndim)) is None or hint(x.stride(1)) == 1 or hint(x.shape[1]) == 1:
         return NotImplemented

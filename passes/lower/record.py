@@ -7,7 +7,6 @@ refer to that. Arithmetic on sizes is not traced at all.
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from avp_fx.core import private
 from avp_fx.core.private import SYMBOLIC, pytree
 from avp_fx.passes.editing import aten, share_repeats
+from avp_fx.passes.lower.kernels import as_one_product
 from avp_fx.passes.lower.shapes import Shapes
 from avp_fx.passes.lower.tape import Note, Routine, Writer, needed
 
@@ -252,9 +252,11 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _called(func: Any, args: Any, kwargs: Any) -> Any:
-    # The C++ `matmul` of torch 2.11 takes no symbolic sizes, and its Python twin does.
-    with private.enable_python_dispatcher() if func in _PRODUCTS else nullcontext():
+    if func not in _PRODUCTS:
         return func(*args, **(kwargs or {}))
+    # The C++ `matmul` of torch 2.11 takes no symbolic sizes, and its Python twin does.
+    with private.enable_python_dispatcher():
+        return func(*args, **kwargs) if kwargs else as_one_product(func, *args)
 
 
 def _refilled(x: Any, tensors: Any) -> Any:
