@@ -23,7 +23,7 @@ Type = torch.dtype | None
 _NARROWABLE = families(
     "mm bmm addmm convolution mul div add sub neg pow sum mean where cat clone constant_pad_nd reshape view "
     "expand permute transpose t unsqueeze squeeze select slice alias slice_backward select_backward flip "
-    "addcmul contiguous roll upsample_bilinear2d upsample_nearest2d avg_pool2d"
+    "addcmul contiguous roll upsample_bilinear2d upsample_nearest2d avg_pool2d gather index_select"
 )
 _VIEWS = families("expand t transpose permute unsqueeze")
 _ON_WEIGHTS = families("addcmul mul pow sub")
@@ -64,8 +64,10 @@ class _Narrower:
             self._store(node, precision.dtype if precision.dtype in HALF_TYPES else None)
             if precision.keeps_sums:
                 self._keep_sums(node)
-        elif is_coarse and family(node) in _NARROWABLE and is_float32(node) and not node.kwargs.get("dtype"):
+        elif is_coarse and is_float32(node) and _is_narrowable(node):
             self._store(node, torch.bfloat16)
+        elif is_coarse and is_float32(node) and node.target == aten.new_zeros.default:
+            self._store(node, torch.bfloat16).update_kwarg("dtype", torch.bfloat16)
         elif self._products and is_float32(node):
             self._add_without_widening(node)
         else:
@@ -138,6 +140,10 @@ class _Narrower:
         node = private.add_node(self.graph, op, args, kwargs)
         node.meta = {**like.meta, "dtype": result}
         return node
+
+
+def _is_narrowable(node: fx.Node) -> bool:
+    return (family(node) in _NARROWABLE or node.target == aten.scatter.src) and not node.kwargs.get("dtype")
 
 
 def _is_widening(node: fx.Node) -> bool:
