@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from avp_fx.core import private
 from avp_fx.core.private import sizes_of
 from avp_fx.core.progress import stage
+from avp_fx.passes.lower.broadcasts import store_before_broadcasts
 from avp_fx.passes.lower.regions import chosen_regions, compiling_effort, with_regions
 from avp_fx.passes.lower.ties import as_tensor, is_size, with_sizes_tied
 from avp_fx.runtime.interpreting import interpreted
@@ -42,7 +43,9 @@ def _compiled(module: fx.GraphModule, task: str) -> Run:
     symbolic = ([a for a, n in enumerate(sizes_of(x)) if not n.is_number] for x in examples)
     sizes = [place for place, x in enumerate(examples) if is_size(x)]
     varying = {place: axes for place, axes in enumerate(symbolic) if axes} | {place: [0] for place in sizes}
-    compiled = torch.compile(private.forward_of(with_sizes_tied(module)), fullgraph=True, options=_INDUCTOR)
+    module = with_sizes_tied(module)
+    store_before_broadcasts(module.graph)
+    compiled = torch.compile(private.forward_of(module), fullgraph=True, options=_INDUCTOR)
     seen: set[Any] = set()
 
     def run(*inputs: Any) -> Sequence[Tensor]:

@@ -24,8 +24,10 @@ from avp_fx.runtime.tiers import Way, tiered
 _LARGE = 2.5
 # In chunks: the faults of this much memory take as long as it does to rewrite a node for pieces.
 _NODE_COST = 1 / 12
-# A call is deep if it holds so many of its largest tensor at once. It then holds at most so many chunks.
-_DEEP, _MOST_HELD = 32, 3
+# A piece holds at most so many chunks at once, or so many times its weights.
+_MOST_HELD, _HELD_FOR_WEIGHTS = 3, 4
+# A call that holds so many of its largest tensor is deep, and gives up some speed for memory.
+_DEEP = 32
 # Of a GPU's memory. A call holds several such tensors at once, and some kernels index with 32 bits.
 _CHUNK_SHARE, _MOST_CHUNK_BYTES, _USUAL_CHUNK_BYTES = 1 / 16, 2**32 - 1, 2**29
 # Of a GPU's free memory: the allocator loses some between its blocks.
@@ -136,17 +138,13 @@ class Runner:
         rows = symbols[self._batch]
         one, two, (peak, largest) = (self._each.at({**symbols, self._batch: count}) for count in (1, 2, rows))
         budget = max(one[1], chunk)
-        # Sweeps keep tensors of every layer. Each piece reads all the weights, so it may hold as much.
-        kept = (
-            max(_MOST_HELD * budget, self._each.read({**symbols, self._batch: 1}))
-            if peak > _DEEP * largest
-            else peak
-        )
         # A chunk of one row is a special case for the compiler, so either all chunks are such or none.
-        return max(
-            1,
-            rows if two[1] > budget else min(max(-(-largest // budget), -(-peak // max(1, kept))), rows // 2),
-        )
+        if two[1] > budget:
+            return max(1, rows)
+        # Sweeps keep tensors of every layer. Each piece reads all the weights again, so it may hold as much.
+        weights = self._each.read({**symbols, self._batch: 1}) if peak > _MOST_HELD * budget else 0
+        held = max(_MOST_HELD * budget, weights * (1 if peak > _DEEP * largest else _HELD_FOR_WEIGHTS))
+        return max(1, min(max(-(-largest // budget), -(-peak // held)), rows // 2))
 
     def _piece(self, symbols: dict[sympy.Symbol, int], pieces: int) -> dict[sympy.Symbol, int]:
         return {**symbols, self._batch: -(-symbols[self._batch] // pieces)}
