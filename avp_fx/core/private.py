@@ -86,6 +86,11 @@ def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
 
 
+def is_replaced_for_autograd(op: OpOverload) -> bool:
+    """Whether a trace below autograd sees other operators in its place."""
+    return torch._C.DispatchKey.Autograd in op.py_kernels
+
+
 def fake_mode(values: Any) -> Any:
     return detect_fake_mode(pytree.tree_leaves(values))
 
@@ -143,7 +148,7 @@ class FakeMould:
 
     def __init__(self, like: Any) -> None:
         with in_kernel_invocation_manager(like.fake_mode):
-            self._first = FakeTensor(like.fake_mode, like, like.fake_device, requires_grad=False)
+            self._first = FakeTensor(like.fake_mode, like, like.fake_device)
         self.sizes = tuple(map(expression, like.shape))
         self._attributes = vars(self._first) | {"avp_mould": self}
         self._settings = {"dispatch_device": True, "device_for_backend_keys": like.fake_device}
@@ -209,6 +214,13 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():
         sizes = (n if isinstance(n, int) else n.node.expr for n in (*tensor.shape, *tensor.stride()))
         return tensor.dtype, getattr(tensor, "fake_device", None) or tensor.device, *sizes
+
+
+def known_values(tensor: Tensor) -> str | None:
+    """Those of a tiny tensor that export can read, and so may write into its graph as numbers."""
+    with untraced():
+        real: Any = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+        return repr(real.tolist()) if real is not None and real.numel() <= 8 and not real.is_meta else None
 
 
 def autocast_state() -> list[Any]:

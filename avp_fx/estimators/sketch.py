@@ -269,7 +269,9 @@ def _significant_sum(terms: Tensor) -> Tensor:
         return total
     # The total's squared standard error is (rank Σ terms² − total²) / (rank − 1).
     weight, scatter = heuristics.SQUARED_STANDARD_ERRORS / (rank - 1), terms.square().sum(0)
-    return total * torch.rsub(scatter / (total.square() + TINY), 1 + weight, alpha=weight * rank).clamp(0, 1)
+    # Rounded terms may cancel exactly, and the ratio's gradient must stay finite there.
+    ratio = scatter / (total.square().add(scatter, alpha=1e-6) + TINY)
+    return total * torch.rsub(ratio, 1 + weight, alpha=weight * rank).clamp(0, 1)
 
 
 def _trust(sketch: Tensor, pooling: Pooling) -> float:

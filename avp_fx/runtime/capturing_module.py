@@ -258,6 +258,8 @@ def capturing() -> Iterator[None]:
         # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
         after.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
+        # It would look for NaN in fake tensors.
+        after.enter_context(torch.autograd.set_detect_anomaly(False))
         # Only the user's own code runs under it.
         after.enter_context(under_autocast(()))
         yield

@@ -137,7 +137,7 @@ class _Use(TorchFunctionMode):
             if not (private.is_fake(x) or type(x) in (Tensor, nn.Parameter)):
                 self.blocks.refuse()
             self.inputs.append(self.numbered(x))
-            return private.layout_of(x)
+            return private.layout_of(x), private.known_values(x)
         if isinstance(x, tuple | list | slice):
             return type(x), *map(self._described, (x.start, x.stop, x.step) if isinstance(x, slice) else x)
         if isinstance(x, private.SYMBOLIC):

@@ -31,6 +31,8 @@ def _is_plain(node: fx.Node) -> bool:
     example = node.meta.get("val")
     if isinstance(example, Tensor) and not (private.is_fake(example) and example.layout == torch.strided):
         return False
+    if isinstance(node.target, private.OpOverload) and private.is_replaced_for_autograd(node.target):
+        return private.is_composite(node.target)
     return not (isinstance(node.target, private.HigherOrderOperator) or node.meta.get("unbacked_bindings"))
 
 

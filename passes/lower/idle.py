@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from avp_fx.core.layout import same_sizes
+from avp_fx.core.private import has_unbacked_sizes
 from avp_fx.passes.editing import aten, value
 
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
@@ -45,8 +46,11 @@ def _before_reshapes(reshape: fx.Node) -> fx.Node:
 def _passed_on(node: fx.Node) -> Any:
     """The operand that `node` returns, if that has its shape and type already."""
     args: Any = node.args
-    if node.target in _SAME_ORDER or node.target in (aten.expand.default, aten.slice.Tensor):
+    if node.target in _SAME_ORDER or node.target == aten.expand.default:
         return args[0]
+    if node.target == aten.slice.Tensor:
+        # Export may only assume the length of a slice whose ends are read from a tensor.
+        return None if has_unbacked_sizes(value(args[1:])) else args[0]
     if node.target == aten.permute.default:
         return args[0] if [axis % len(args[1]) for axis in args[1]] == list(range(len(args[1]))) else None
     if node.target == aten.sum.dim_IntList:

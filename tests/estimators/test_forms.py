@@ -7,6 +7,7 @@ from torch import nn
 
 import avp_fx
 from avp_fx.core.leading import gram_schmidt
+from avp_fx.estimators.sketch import _significant_sum
 from tests.oracles import Function, assert_agrees, assert_close_on_average, mlp, score, tiled
 
 
@@ -106,3 +107,9 @@ def test_a_channel_mask_on_correlated_entries_is_swept_exactly():
     net = avp_fx.transform(model)
     assert_agrees(net(x), tiled(model, x, count=40000))
     assert net.plan.exact and net.plan.estimators[0].name == "sweeps"
+
+
+def test_a_sketched_sum_that_cancels_exactly_has_a_gradient():
+    terms = torch.tensor([[0.5, 1.0], [-0.5, 1.0]], requires_grad=True)
+    (gradient,) = torch.autograd.grad(_significant_sum(terms).sum(), terms)
+    torch.testing.assert_close(gradient, torch.tensor([[0.0, 1.0], [0.0, 1.0]]), atol=1e-4, rtol=0)

@@ -36,6 +36,21 @@ def with_kept(self, x):
     return self.blocks(x) + self.blocks[2].kept
 
 
+class Stepped(Block):
+    def forward(self, x, table, step):
+        return super().forward(x + table[step])
+
+
+def with_steps(self, x):
+    for place, block in enumerate(self.blocks):
+        x = block(x, self.table, torch.tensor(place))
+    return x
+
+
+def stepped():
+    return Function(with_steps, blocks=nn.ModuleList(Stepped() for _ in range(4)), table=torch.randn(4, 4))
+
+
 def hooked():
     model = stack()
     model[2].drop.register_forward_hook(lambda module, args, output: output * 3)
@@ -58,6 +73,7 @@ MODELS = {
     "a tied weight": (tied, True),
     "writes to its input": (lambda: stack(then=lambda self, x, y: x.add_(y)), False),
     "writes to its own tensor": (lambda: stack(then=lambda self, x, y: y.add_(x)), True),
+    "reads a number from a tensor": (stepped, False),
     "keeps a tensor": (lambda: Function(with_kept, blocks=stack(then=keeping)), False),
 }
 

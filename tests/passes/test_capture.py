@@ -148,3 +148,21 @@ def test_stochastic_draws_one_sample_a_call():
     samples = repeated(lambda: view(x), 200)
     assert samples.unique().tolist() == pytest.approx([0, 2], abs=1e-4)
     assert not model[1].training
+
+
+def test_a_slice_whose_ends_are_in_a_buffer():
+    def forward(self, x):
+        dropped = F.dropout(x, 0.3)
+        return dropped + dropped[:, self.start : self.start + 1]
+
+    model, x = Function(forward), torch.randn(4, 6)
+    model.register_buffer("start", torch.tensor(1))
+    torch.testing.assert_close(avp_fx.transform(model, verify=False)(x).mean, x + x[:, 1:2])
+
+
+def test_a_capture_while_anomalies_are_detected():
+    model, x = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3, 4)
+    with torch.autograd.set_detect_anomaly(True):
+        found = avp_fx.transform(model)(x)
+        assert torch.is_anomaly_enabled()
+    torch.testing.assert_close(found.var, avp_fx.transform(model)(x).var)
