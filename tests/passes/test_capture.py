@@ -150,6 +150,7 @@ def test_stochastic_draws_one_sample_a_call():
     assert not model[1].training
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="export refuses it")
 def test_a_slice_whose_ends_are_in_a_buffer():
     def forward(self, x):
         dropped = F.dropout(x, 0.3)
@@ -157,7 +158,7 @@ def test_a_slice_whose_ends_are_in_a_buffer():
 
     model, x = Function(forward), torch.randn(4, 6)
     model.register_buffer("start", torch.tensor(1))
-    torch.testing.assert_close(avp_fx.transform(model, verify=False)(x).mean, x + x[:, 1:2])
+    torch.testing.assert_close(avp_fx.transform(model, cov="diag")(x).mean, x + x[:, 1:2])
 
 
 def test_a_capture_while_anomalies_are_detected():
