@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
-from tqdm.auto import tqdm
 
 from avp_fx.api.batch_roles import Interface, Roles, roles_by_name, roles_by_position
 from avp_fx.api.labels import could_label
 from avp_fx.core.devices import moved
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
+from avp_fx.core.progress import counted
 
 # As in (ids, mask, segments, labels).
 _MOST_LONE_ITEMS = 4
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 def batches(interface: Interface, loader: Iterable[Any], task: str, progress: bool) -> Iterator[Batch]:
     """The loader's batches, on the model's device. All with the same keys are read in the same way."""
     known: dict[tuple[Any, ...], Roles] = {}
-    for batch in tqdm(_iterable(interface, loader), task, leave=False, disable=not progress):
+    for batch in counted(_iterable(interface, loader), task, progress):
         items, is_named = _items(interface, batch)
         items = _as_tensors(items, interface.model)
         roles = known.get(keys := tuple(items))

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from avp_fx.core.private import outside_tracing
 
+# A replay reads their memory long after the cache has let them go.
+_in_cuda_graphs: set[Tensor] = set()
+
 
 def has_values(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor in memory: not traced, fake, or inside a transform of `torch.func`."""
@@ -20,10 +23,17 @@ def has_values(tensor: Tensor) -> bool:
         return False
 
 
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)
 def resident(make: Callable[..., Tensor], settings: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     """`make(*settings)`, which runs once and on the CPU. Nothing may write to it."""
+    found = _made(make, settings, device, dtype)
+    if found.is_cuda and torch.cuda.is_current_stream_capturing():
+        _in_cuda_graphs.add(found)
+    return found
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _made(make: Callable[..., Tensor], settings: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     with outside_tracing(), torch.device("cpu"):
         return make(*settings).to(dtype).to(device)
 

@@ -212,15 +212,17 @@ def sizes_of(example: Any) -> tuple[sympy.Expr, ...]:
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for two tensors that no operator could tell apart but by their values."""
     with torch._C.DisableTorchFunction():
-        sizes = (n if isinstance(n, int) else n.node.expr for n in (*tensor.shape, *tensor.stride()))
+        sizes = (
+            n if isinstance(n, int) else n.node.expr
+            for n in (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+        )
         return tensor.dtype, getattr(tensor, "fake_device", None) or tensor.device, *sizes
 
 
-def known_values(tensor: Tensor) -> str | None:
-    """Those of a tiny tensor that export can read, and so may write into its graph as numbers."""
+def has_known_value(tensor: Tensor) -> bool:
+    """Whether export can read it, and so may write it into its graph as a number."""
     with untraced():
-        real: Any = tensor.constant if isinstance(tensor, FakeTensor) else tensor
-        return repr(real.tolist()) if real is not None and real.numel() <= 8 and not real.is_meta else None
+        return tensor.constant is not None if isinstance(tensor, FakeTensor) else tensor.numel() == 1
 
 
 def autocast_state() -> list[Any]:

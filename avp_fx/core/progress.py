@@ -1,16 +1,22 @@
-"""A line on stderr that says what a long wait is for. It appears after a few seconds, and leaves no trace."""
+"""What is shown on stderr: bars for loops, and after a few seconds, a line that says what a wait is for."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from tqdm.auto import tqdm
 
 _PATIENCE, _TICK = 3.0, 1.0
 # The stages that are under way, outermost first. None outside a wait.
 _stages: ContextVar[list[str] | None] = ContextVar("stages", default=None)
+
+
+def counted(items: Iterable[Any], task: str, shows: bool, total: int | None = None) -> Iterable[Any]:
+    """Passing `disable` to tqdm would override the user's TQDM_DISABLE."""
+    return tqdm(items, task, total, leave=False) if shows else items
 
 
 @contextmanager

@@ -23,7 +23,6 @@ from avp_fx.passes.capture.modes import Modes
 from avp_fx.passes.editing import copied, is_random, origin_name, site_name, whereabouts
 from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.explain import explain
-from avp_fx.passes.plan.planner import Decision
 from avp_fx.passes.precisions import described_precision
 from avp_fx.results.plan import Plan
 from avp_fx.results.result import Moments
@@ -83,22 +82,19 @@ class Propagator:
             raise AccuracyError(self._refusal)
 
     def _settle(self, tensors: Sequence[Tensor], results: Any) -> None:
-        decision: Decision | None = self.state.decision
+        state: Compilation | None = self.state
         try:
             with stage("checking the plan against samples"), private.no_autocast():
-                decision = verified(self.state, self._sample, tensors, results)
+                state = verified(self.state, self._sample, tensors, results)
         except AccuracyError as error:
             self._refusal = str(error)
-        if decision is not None and decision is not self.state.decision:
-            state = copy.copy(self.state)
-            is_untuned = decision.design is state.untuned.design
-            state.decision, state.bfloat16 = decision, is_untuned
-            self._adopt(run_passes(state, start="rewrite"))
-            if is_untuned:
+        if state is not None and state is not self.state:
+            self._adopt(state)
+            if state.decision.design is state.untuned.design:
                 self._settle(tensors, None)
                 return
-        self._idle_trials += decision is None
-        if decision is not None or self._idle_trials == _MOST_IDLE_TRIALS:
+        self._idle_trials += state is None
+        if state is not None or self._idle_trials == _MOST_IDLE_TRIALS:
             self._unverified = None
 
     @cached_property

@@ -8,13 +8,13 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from avp_fx.core import private
 from avp_fx.core.correlation import Correlation
 from avp_fx.core.errors import AvpError
 from avp_fx.core.free_memory import free_memory
 from avp_fx.core.numerics import widened
+from avp_fx.core.progress import counted
 from avp_fx.core.strata import Strata
 from avp_fx.passes.analysis.memory import SMALL, Footprint, require_memory
 from avp_fx.passes.capture.export import Captured
@@ -149,7 +149,7 @@ class Sampler:
                 _at_once(x, freedom, end) if noisy else Moments.of(x.clone()) for x, noisy, end in outputs
             ]
         totals: list[Any] = []
-        for start, stop in tqdm(chunks, "Sampling", leave=False) if self._bar else chunks:
+        for start, stop in counted(chunks, "Sampling", self._bar):
             results = each(stop - start, *[table[start:stop] for table in tables], *fixed)
             if not totals:
                 for x, noisy, ending in zip(results, graph.random, graph.endings, strict=True):

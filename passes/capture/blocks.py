@@ -134,10 +134,10 @@ class _Use(TorchFunctionMode):
         if isinstance(x, Tensor):
             if id(x) in self._numbers:
                 return _Tensor(self._numbers[id(x)])
-            if not (private.is_fake(x) or type(x) in (Tensor, nn.Parameter)):
+            if not (private.is_fake(x) or type(x) in (Tensor, nn.Parameter)) or private.has_known_value(x):
                 self.blocks.refuse()
             self.inputs.append(self.numbered(x))
-            return private.layout_of(x), private.known_values(x)
+            return private.layout_of(x)
         if isinstance(x, tuple | list | slice):
             return type(x), *map(self._described, (x.start, x.stop, x.step) if isinstance(x, slice) else x)
         if isinstance(x, private.SYMBOLIC):

@@ -41,6 +41,8 @@ def record(
         return _added(routine, inputs, shares=True)
     body = fx.GraphModule(torch.nn.Module(), fx.Graph())
     given = [body.graph.placeholder(f"input_{place}") for place in range(len(values))]
+    for node, example in zip(given, values, strict=True):
+        node.meta["val"] = example
     body.graph.output(_added(routine, given, shares=False))
     body.recompile()
     with torch.no_grad(), private.enable_python_dispatcher():

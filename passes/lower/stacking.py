@@ -205,6 +205,8 @@ def _product(to: Stacker, node: fx.Node) -> Any:
         bias, x, weight = node.args
         if not (is_random(bias) or is_random(weight)) and value(bias).ndim == 1:
             return to.call(aten.linear.default, to.of(x), to.of(weight).t(), to.of(bias))
+    if node.target == aten.bilinear.default and not any(map(is_random, node.args[2:])):
+        return _again(to, node, *map(to.stack, node.args[:2]))  # type: ignore[arg-type]
     if node.target in (aten.matmul.default, aten.mm.default, aten.bmm.default):
         left: Any
         right: Any
@@ -238,6 +240,8 @@ def _attention(to: Stacker, node: fx.Node) -> Any:
         return None
     operands: list[Any] = [x for x in node.args[:4] if x is not None]
     sizes = [sizes_of(value(x)) for x in operands]
+    if all(len(own) == 3 for own in sizes[:3]) and len(sizes[-1]) <= 3:
+        return _again(to, node, *map(to.stack, operands[:3]), *(to.aligned(x, 3) for x in operands[3:]))
     # A mask that is the same for all rows needs no copies.
     if len(sizes) == 4 and not is_random(operands[3]) and (len(sizes[3]) < 4 or sizes[3][0] == 1):
         del operands[3], sizes[3]

@@ -34,6 +34,7 @@ class Layers(nn.Module):
             F.scaled_dot_product_attention(x, fixed, x, is_causal=True),
             F.scaled_dot_product_attention(fixed, x, x, x[:, :1, :, :4]),
             F.scaled_dot_product_attention(x[0], x[0], fixed[0]),
+            F.scaled_dot_product_attention(fixed[0], fixed[0], fixed[0], x[0, 0, :, :4]),
         ]
 
     def sequences(self, x, fixed):
@@ -47,6 +48,7 @@ class Layers(nn.Module):
             *(x.permute(2, 0, -2), x[0].expand(2, -1, -1), torch.stack([x, fixed], -1), x[:, [2, 0]]),
             *(fixed.select_scatter(x[0], 0, 1), x.slice_scatter(x[:, :2] * 2, 1, 0, 2)),
             *torch.lstm_cell(x[0], [x[0, :, :3]] * 2, self.lstm.weight_ih_l0, self.lstm.weight_hh_l0),
+            F.bilinear(fixed, x, torch.stack([self.linear.weight, self.linear.weight.T])),
             torch.where(x > 0, fixed, x) + torch.ones_like(x),
         ]
 

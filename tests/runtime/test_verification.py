@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import avp_fx
+from avp_fx.passes.lower.narrow import narrow
 from avp_fx.rules.step import aligned, linear
 from avp_fx.runtime.verification.discrepancy import Limits, discrepancy
 from tests.oracles import Function, assert_close_on_average, mlp, score, tiled
@@ -100,6 +101,20 @@ def test_a_plan_that_disagrees_is_replaced_by_one_that_agrees():
     assert "A stronger plan replaces the first" in str(net.plan)
     assert torch.equal(net(x).var, first.var)
     assert torch.allclose(net(x[:5]).var, first.var[:5], rtol=1e-3)
+
+
+def test_a_fault_in_lowering_is_not_taken_for_a_weak_plan(monkeypatch):
+    def faulty(module, *settings):
+        for node in (module := narrow(module, *settings)).graph.nodes:
+            node.target = (
+                torch.ops.aten.cos.default if node.target == torch.ops.aten.sin.default else node.target
+            )
+        return module
+
+    monkeypatch.setattr("avp_fx.passes.pipeline.narrow", faulty)
+    model = Function(lambda self, x: self.layers(x).sin(), layers=mlp(8, 32, 32, 3, p=0.05))
+    with pytest.raises(avp_fx.AccuracyError):
+        avp_fx.transform(model)(torch.randn(16, 8))
 
 
 def test_it_changes_no_result_no_input_and_no_generator():

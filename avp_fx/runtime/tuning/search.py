@@ -12,10 +12,10 @@ from itertools import chain, cycle, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 
 from avp_fx.core.errors import OptionError
 from avp_fx.core.private import pytree
+from avp_fx.core.progress import counted
 from avp_fx.estimators.fitted import Recipe
 from avp_fx.estimators.interface import Design
 from avp_fx.passes.analysis.cost import total_work
@@ -97,7 +97,7 @@ class Search:
         self._stretches = (_LONGEST_STRETCH if pools else 2, 1 / 2, 1, 1)
 
     def _bar(self, items: Iterable[Any], task: str, total: int | None = None) -> Iterable[Any]:
-        return tqdm(items, f"Tuning: {task}", total, leave=False, disable=not self._progress)
+        return counted(items, f"Tuning: {task}", self._progress, total)
 
     def best(self) -> Found:
         state, untuned = self._state, _Lowered(self._state, self._state.decision.design)

@@ -1,5 +1,6 @@
 """Accepts a plan, replaces it by a stronger one, or raises."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from avp_fx.core.errors import AccuracyError
 from avp_fx.core.private import pytree
 from avp_fx.estimators.fitted import Fitted
 from avp_fx.estimators.interface import Design
-from avp_fx.passes.pipeline import Compilation
+from avp_fx.passes.pipeline import Compilation, run_passes
 from avp_fx.passes.plan.planner import Decision, forward_only, stronger
 from avp_fx.runtime.runner import Runner
 from avp_fx.runtime.verification.departure import first_departure
@@ -36,7 +37,9 @@ _SUSPECT_EFFORT = 32
 
 
 @torch.no_grad()
-def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], results: Any) -> Decision | None:
+def verified(
+    state: Compilation, sample: Sample, tensors: Sequence[Tensor], results: Any
+) -> Compilation | None:
     """The plan to use; None if these inputs show nothing. `results` are the present plan's, if at hand."""
     row_work = state.forward.per_row(state.facts.row_count)
     rows = int(_allowance(state) / (row_work * _USUAL_SAMPLES))
@@ -47,17 +50,17 @@ def verified(state: Compilation, sample: Sample, tensors: Sequence[Tensor], resu
         trial.draw(_first_samples(state, trial))
         looks_right = all(one.share(_limits(GOOD, trial), 0.5) <= 1 for one in trial.discrepancies(ours))
         if looks_right and _passes(state, trial, ours):
-            return state.decision if trial.has_varied else None
+            return state if trial.has_varied else None
         if not trial.is_whole and _rows_are_apart(state, trial, ours):
             return _judged(state, trial, ours)
     trial = Trial(state, sample, tensors, None)
     return _judged(state, trial, _propagated(state, trial) if results is None else trial.moments(results))
 
 
-def _judged(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decision | None:
+def _judged(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Compilation | None:
     if not _passes(state, trial, ours):
         return _replacement(state, trial, ours)
-    return state.decision if trial.has_varied else None
+    return state if trial.has_varied else None
 
 
 def _first_samples(state: Compilation, trial: Trial) -> int:
@@ -126,7 +129,7 @@ def _passes(state: Compilation, trial: Trial, ours: Sequence[Any]) -> bool:
         trial.draw(2 * trial.count)
 
 
-def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decision:
+def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Compilation:
     good, tolerable = _limits(GOOD, trial), _limits(TOLERABLE, trial)
 
     def worst(moments: Sequence[Any]) -> Discrepancy:
@@ -136,7 +139,8 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
     tried = {first: worst(ours)}
     if first.uses(Fitted):
         why = f"which disagreed with {trial.count:,} samples: {tried[first]}"
-        return state.untuned._replace(notes=(f"The untuned plan replaces the tuned one, {why}.",))
+        notes = (f"The untuned plan replaces the tuned one, {why}.",)
+        return _lowered(state, state.untuned._replace(notes=notes), bfloat16=True)
     for design in stronger(first, trial.rows):
         tried[design] = worst(_untraced(state, trial, design))
         if tried[design].share(good, doubt=-1) < 0.6:
@@ -145,6 +149,15 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
     best = min(tried, key=lambda design: max(0.5, tried[design].share(good)) * design.cost**0.1)
     if tried[best].share(tolerable, doubt=2) > 1:
         best = min(tried, key=lambda design: tried[design].share(tolerable, doubt=2))
+    chosen = state
+    if best is not first and tried[best].share(tolerable, doubt=2) <= 1:
+        note = (
+            f"A stronger plan replaces the first, which disagreed with {trial.count:,} samples: "
+            f"{tried[first]}. With this one, {tried[best]}."
+        )
+        # So far it has run untraced, and in float32.
+        chosen = _lowered(state, state.decision.replaced(best, note), bfloat16=False)
+        tried[best] = worst(_propagated(chosen, trial))
     if tried[best].share(tolerable, doubt=2) > 1:
         place = trial.discrepancies(ours).index(tried[first])
         count = min(trial.count, 256)
@@ -155,10 +168,10 @@ def _replacement(state: Compilation, trial: Trial, ours: Sequence[Any]) -> Decis
             + first_departure(state, forward_only(first, trial.rows), trial.tensors, count, good)
             + "\nUse avp_fx.monte_carlo(model), which samples. verify=False returns these moments unchecked."
         )
-    if best is first:
-        return state.decision
-    note = (
-        f"A stronger plan replaces the first, which disagreed with {trial.count:,} samples: {tried[first]}. "
-        f"With this one, {tried[best]}."
-    )
-    return state.decision.replaced(best, note)
+    return chosen
+
+
+def _lowered(state: Compilation, decision: Decision, bfloat16: bool) -> Compilation:
+    state = copy.copy(state)
+    state.decision, state.bfloat16 = decision, bfloat16
+    return run_passes(state, start="rewrite")
