@@ -25,8 +25,12 @@ from avp_fx.passes.lower.parts import part_of, read_from_outside
 
 # Each call of the compiler takes as long as so many nodes do.
 _REGION_COST = 60
-# In nodes: about a minute. It is exceeded only to reach this share of a call's time.
-_BUDGET, _LEAST_SHARE = 1500, 0.7
+# In nodes, which take about a minute.
+_MOST_WHOLE = 1500
+# So many nodes are compiled, or more to reach this share of a call's time. A GPU gains more by it.
+_BUDGET_ON_A_CPU, _BUDGET_ON_A_GPU = (1000, 0.6), (1500, 0.8)
+# Of a call's time: what the part before the rows must take, to be compiled beside regions.
+_LEAST_SHARE = 0.15
 # Starting an operator takes as long as a pass over so many entries.
 _LAUNCH_ENTRIES = 2**14
 _TAKEN = chr(0)
@@ -48,7 +52,7 @@ Region = Sequence[Use]
 def chosen_regions(graph: fx.Graph) -> list[Region]:
     """None at all, if the graph is best compiled whole."""
     stretches = _stretches(graph)
-    if sum(map(len, stretches)) <= _BUDGET:
+    if sum(map(len, stretches)) <= _MOST_WHOLE:
         return []
     letters: dict[Any, str] = {}
     word = "".join(letters.setdefault(tuple(map(_outline, x)), chr(1 + len(letters))) for x in stretches)
@@ -58,9 +62,11 @@ def chosen_regions(graph: fx.Graph) -> list[Region]:
         use = _use([node for stretch in stretches[start:stop] for node in stretch])
         alike[_wiring(use)].append(use)
     offers = [(sum(_time(use.nodes) for use in uses), _effort(uses), uses) for uses in alike.values()]
-    chosen, wanted, spent = list[Region](), _LEAST_SHARE * sum(time for time, _, _ in offers), 0
+    is_on_a_cpu = all(x.is_cpu for node in stretches[-1] for x in allocated(node))
+    budget, share = _BUDGET_ON_A_CPU if is_on_a_cpu else _BUDGET_ON_A_GPU
+    chosen, wanted, spent = list[Region](), share * sum(time for time, _, _ in offers), 0
     for time, effort, uses in sorted(offers, key=lambda offer: -offer[0] / offer[1]):
-        if wanted > 0 or (spent + effort <= _BUDGET and len(uses) * len(uses[0].nodes) > _REGION_COST):
+        if wanted > 0 or (spent + effort <= budget and len(uses) * len(uses[0].nodes) > _REGION_COST):
             chosen.append(uses)
             wanted, spent = wanted - time, spent + effort
     order = {node: place for place, node in enumerate(graph.nodes)}
@@ -75,7 +81,7 @@ def compiling_effort(graph: fx.Graph) -> int:
 def is_worth_compiling(part: fx.Graph, beside: fx.Graph) -> bool:
     """Whether a graph that runs before another one adds enough to their time, or little to the wait."""
     own, other = ([node for stretch in _stretches(x) for node in stretch] for x in (part, beside))
-    return len(own) + len(other) <= _BUDGET or _time(own) > (1 - _LEAST_SHARE) / 2 * _time(other)
+    return len(own) + len(other) <= _MOST_WHOLE or _time(own) > _LEAST_SHARE * _time(other)
 
 
 def with_regions(

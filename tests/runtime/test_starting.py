@@ -42,7 +42,8 @@ def traced(monkeypatch):
         return module
 
     monkeypatch.setattr(torch, "compile", lambda f, **given: real(f, fullgraph=True, backend=backend))
-    monkeypatch.setattr(regions, "_BUDGET", 100)
+    monkeypatch.setattr(regions, "_MOST_WHOLE", 100)
+    monkeypatch.setattr(regions, "_BUDGET_ON_A_CPU", (100, 0.7))
     monkeypatch.setattr(regions, "_REGION_COST", 10)
     return sizes
 
