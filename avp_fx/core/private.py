@@ -225,11 +225,6 @@ def has_known_value(tensor: Tensor) -> bool:
         return tensor.constant is not None if isinstance(tensor, FakeTensor) else tensor.numel() == 1
 
 
-def autocast_state() -> list[Any]:
-    kinds = ("cpu", "cuda", "mps", "xpu") if any_autocast() else ()
-    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
-
-
 def hint(size: Any) -> int:
     """A size's value in the example input, with no assumption recorded. A data-dependent size counts as 1."""
     return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)

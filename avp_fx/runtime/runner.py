@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import sympy
 import torch
@@ -48,13 +48,16 @@ class Runner:
         # Once it has freed a block this large, glibc keeps a chunk's memory, which saves a page fault a page.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         self._batch, graph = batch_of(state.module), state.module.graph
-        self._whole, later = Footprint(graph.nodes), dict.fromkeys(after_entries(graph))
-        self._once = Footprint((node for node in graph.nodes if node not in later), self._whole)
-        self._each = Footprint(later, self._whole)
+        self._whole, self._later = Footprint(graph.nodes), dict.fromkeys(after_entries(graph))
+        self._each = Footprint(self._later, self._whole)
         self._executable, self._split = cache(executable), cache(split_at_entries)
         self._is_worth_compiling = cache(is_worth_compiling)
         weights = 0 if state.frozen else len(state.captured.slots)
         self._tiered = tiered(state.module, weights, self._device if recurs else None, compiles)
+
+    @cached_property
+    def _once(self) -> Footprint:
+        return Footprint((node for node in self._module.graph.nodes if node not in self._later), self._whole)
 
     def for_sizes(self, symbols: dict[sympy.Symbol, int]) -> Run:
         """Refuses, before anything is allocated, sizes that will not fit."""

@@ -17,10 +17,11 @@ from avp_fx.core.options import Options
 from avp_fx.core.private import sizes_of
 from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.analysis.cost import CONVOLUTIONS, allocated, is_product
-from avp_fx.passes.editing import aten, family, storage_of
+from avp_fx.passes.editing import families, family, storage_of
 
 SMALL = 2**26
 """In bytes: not worth asking the system about."""
+_BILINEAR, _POWERS = families("mul div"), families("pow square")
 
 Symbols = Mapping[sympy.Symbol, int]
 
@@ -29,11 +30,10 @@ class Footprint:
     """The memory that running some nodes of a graph takes, for any values of its symbolic sizes."""
 
     def __init__(self, nodes: Iterable[fx.Node], beside: "Footprint | None" = None) -> None:
-        """It shares its work with another of the same graph, if it is given one to stand `beside`."""
+        """`beside` is that of the whole graph, whose work it then shares."""
         own = dict.fromkeys(nodes)
-        self._ledger: _Ledger = (
-            beside._ledger if beside else _Ledger(next(iter(own)).graph.nodes if own else ())
-        )
+        readers = () if beside else (user for node in own for user in node.users if user not in own)
+        self._ledger: _Ledger = beside._ledger if beside else _Ledger([*own, *readers])
         sizes, reads = {node: self._ledger.size(node) for node in own}, self._ledger.reads
         # What is returned, or read by the rest of the graph, stays to the end.
         stays = {node for node, user in reads if user.op == "output" or user not in own}
@@ -78,7 +78,8 @@ class Footprint:
 
     @cached_property
     def _saved(self) -> list[int]:
-        saved = {node for node, user in self._ledger.reads if node in self._own and _saves_operands(user)}
+        saving = set(filter(_saves_operands, self._own))
+        saved = {node for node, user in self._ledger.reads if user in saving and node in self._own}
         return list(map(self._ledger.size, saved))
 
     def _total(self, numbers: Iterable[int], symbols: Symbols) -> int:
@@ -89,8 +90,8 @@ class _Ledger:
     """Which node reads which memory. A graph has few different sizes, so each has a number. 0 is none."""
 
     def __init__(self, nodes: Iterable[fx.Node]) -> None:
-        storages = {node: storage_of(node) for node in nodes}
-        self.reads = [(storages[x], user) for user in storages for x in user.all_input_nodes]
+        storage = cache(storage_of)
+        self.reads = [(storage(x), user) for user in nodes for x in user.all_input_nodes]
         self._numbers: dict[Any, int] = {(): 0}
         self._sizes: dict[fx.Node, int] = {}
 
@@ -126,8 +127,9 @@ def _copies(node: fx.Node) -> int:
 
 
 def _saves_operands(node: fx.Node) -> bool:
-    is_bilinear = family(node) in (aten.mul, aten.div) and all(isinstance(x, fx.Node) for x in node.args)
-    return is_bilinear or is_product(node) or family(node) in (aten.pow, aten.square)
+    if (kind := family(node)) in _BILINEAR:
+        return all(isinstance(x, fx.Node) for x in node.args)
+    return kind in _POWERS or is_product(node)
 
 
 def _release_heap() -> bool:

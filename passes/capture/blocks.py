@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from avp_fx.core import private
+from avp_fx.core.autocast import current_autocast
 from avp_fx.core.private import pytree
 from avp_fx.core.structure import PLAIN
 
@@ -128,7 +129,7 @@ class _Use(TorchFunctionMode):
         """Equal for two calls that add the same to a graph, but for the tensors that come from outside."""
         # A property's getter is a new object each time.
         name = getattr(func, "__self__", func) if getattr(func, "__name__", "") == "__get__" else func
-        return name, private.autocast_state(), self._described((args, *kwargs.items()))
+        return name, current_autocast(), self._described((args, *kwargs.items()))
 
     def _described(self, x: Any) -> Any:
         if isinstance(x, Tensor):

@@ -4,11 +4,13 @@ PyTorch takes milliseconds to reason about the symbolic strides of a result. For
 sizes are plain to see, and the real kernel shows the type and the order in memory, on tiny tensors.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import zip_longest
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ from avp_fx.core.probes import COLUMNS
 from avp_fx.passes.editing import aten
 
 _SAME_LAYOUT = {coarse, fine, aten.detach.default, aten.alias.default}
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
 _REDUCTIONS = {aten.sum.dim_IntList, aten.mean.dim, aten.amax.default}
 
 
@@ -71,7 +74,14 @@ class Shapes:
     def _by_a_sample(self, op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         if op in _SAME_LAYOUT:
             return self.mould(args[0])
-        if (shape := _shape(op, args, tensors)) is None or len({x.device for x in tensors}) > 1:
+        if op in _VIEWS:
+            shape = _viewed(*args)
+            return (
+                None
+                if shape is None
+                else self._dense_mould(args[0], shape, range(len(shape))[::-1], args[0].dtype)
+            )
+        if (shape := _shape(op, args, kwargs, tensors)) is None or len({x.device for x in tensors}) > 1:
             return None
         try:
             with private.untraced():
@@ -82,12 +92,18 @@ class Shapes:
             return None
         # Among equal strides, an axis of size 1 lies inside the others unless it comes first.
         order = sorted(range(sample.ndim), key=lambda a: (sample.stride(a), sample.shape[a], -a))
-        key = sample.dtype, tensors[0].device, self.key(shape, []), *order
+        return self._dense_mould(tensors[0], shape, order, sample.dtype)
+
+    def _dense_mould(
+        self, like: Tensor, shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype
+    ) -> Any:
+        """`order` has the innermost axis first."""
+        key = dtype, like.device, self.key(list(shape), []), *order
         if key not in self._dense:
             strides, step = dict[int, Any](), 1
             for axis in order:
                 strides[axis], step = step, step * shape[axis]
-            made = private.fake_like(tensors[0], shape, [strides[a] for a in sorted(order)], sample.dtype)
+            made = private.fake_like(like, shape, [strides[a] for a in sorted(order)], dtype)
             self._dense[key] = self.mould(made)
         return self._dense[key]
 
@@ -98,11 +114,24 @@ def _is_ordinary(x: Tensor) -> bool:
     return is_dense and all(n > 0 if isinstance(n, int) else (n.node.hint or 0) > 1 for n in x.shape)
 
 
-def _shape(op: Any, args: Any, tensors: Sequence[Tensor]) -> list[Any] | None:
+def _viewed(x: Tensor, shape: Sequence[Any]) -> Sequence[Any] | None:
+    """The shape of a view of a contiguous tensor, if its sizes multiply up with no assumption."""
+    entries = sympy.Integer(1)
+    for size, stride in zip(reversed(private.sizes_of(x)), reversed(x.stride()), strict=True):
+        if size != 1 and private.expression(stride) != entries:
+            return None
+        entries *= size
+    is_whole = private.expression(x.storage_offset()) == 0
+    return shape if is_whole and entries == math.prod(map(private.expression, shape)) else None
+
+
+def _shape(op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> list[Any] | None:
     """None if it is not plain to see."""
     if op in _REDUCTIONS and len(args) > 1 and args[1] and args[0].ndim:
         axes, keeps = {axis % args[0].ndim for axis in args[1]}, any(args[2:])
         return [1 if a in axes else n for a, n in enumerate(args[0].shape) if keeps or a not in axes]
+    if op == aten._to_copy.default:
+        return list(args[0].shape) if kwargs.keys() == {"dtype"} else None
     if op.namespace != "aten" or torch.Tag.pointwise not in op.tags or private.schema(op).is_mutable:
         return None
     shape = []
