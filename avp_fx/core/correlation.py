@@ -129,23 +129,17 @@ class Correlation:
         rows = first if isinstance(first, slice) else slice(first, first + 1 or None)
         if not 0 < len(var[rows]) < len(var):
             return None
-
-        def part(stack: Any) -> Any:
-            return stack if stack is None or stack.shape[1] == 1 else stack[:, rows]
-
-        gain = None if self.gain is None else self.gain[rows]
-        few = replace(self, columns=part(self.columns), scales=part(self.scales), gain=gain)
-        return few, rows, (slice(None) if isinstance(first, slice) else 0, *others)
+        return self.sliced(0, rows), rows, (slice(None) if isinstance(first, slice) else 0, *others)
 
     def can_be_cut(self, axis: int) -> bool:
-        """Whether `narrowed` keeps the covariance along each other axis."""
+        """Whether `sliced` keeps the covariance along each other axis."""
         is_plain = self.kind not in ("layer", "head") and self.labels is None
         return is_plain and (self.kind != "gram" or axis in self.independent)
 
-    def narrowed(self, axis: int, start: int, length: int) -> "Correlation":
+    def sliced(self, axis: int, span: slice) -> "Correlation":
         def part(stack: Any) -> Any:
             is_broadcast = stack is None or stack.shape[axis + 1] == 1
-            return stack if is_broadcast else stack.narrow(axis + 1, start, length)
+            return stack if is_broadcast else stack[(slice(None),) * (axis + 1) + (span,)]
 
         gain = None if self.gain is None else part(self.gain[None])[0]
         return replace(self, columns=part(self.columns), scales=part(self.scales), gain=gain)

@@ -161,10 +161,12 @@ class Logits:
         step = max(1, shape[axis] // pieces)
 
         def piece(start: int) -> Logits:
-            place = axis, start, min(step, shape[axis] - start)
-            noise = None if self.noise is None else self.noise.narrow(*place)
-            mean, var, correlation = self.mean.narrow(*place), self.var.narrow(*place), self.correlation
-            return replace(self, mean=mean, var=var, noise=noise, correlation=correlation.narrowed(*place))
+            span = slice(start, start + step)
+            index, correlation = (slice(None),) * axis + (span,), self.correlation.sliced(axis, span)
+            noise = None if self.noise is None else self.noise[index]
+            return replace(
+                self, mean=self.mean[index], var=self.var[index], noise=noise, correlation=correlation
+            )
 
         return axis, map(piece, range(0, shape[axis], step))
 

@@ -1,6 +1,5 @@
 """A module that captures its model at the first call, and again whenever a capture stops applying."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from avp_fx.core import private, structure
 from avp_fx.core.autocast import current_autocast, under_autocast
+from avp_fx.core.collecting import no_collection
 from avp_fx.core.errors import CaptureError, OptionError
 from avp_fx.core.keywords import parted, select_keywords
 from avp_fx.core.options import Select, require_fraction
@@ -256,8 +256,7 @@ def _untraced(function: Callable[[], Any]) -> Any:
 def capturing() -> Iterator[None]:
     with _CAPTURING, torch.inference_mode(False), private.any_batch_size(), ExitStack() as after:
         # Tracing makes many objects that all stay alive, and the collector would walk them again and again.
-        after.callback(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()
+        after.enter_context(no_collection())
         # It would look for NaN in fake tensors.
         after.enter_context(torch.autograd.set_detect_anomaly(False))
         # Only the user's own code runs under it.

@@ -1,14 +1,14 @@
 """Every call of CUDA's own that replaying and timing need. What to record, and when, is decided elsewhere."""
 
-import gc
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import cuda
 
 from avp_fx.core import private
+from avp_fx.core.collecting import no_collection
 
 Action = Callable[[], Any]
 Reading = Callable[[], float | None]
@@ -53,10 +53,8 @@ class CudaGraphs:
 
     def recorded(self, action: Action) -> Recording:
         """None of its kernels run."""
-        with ExitStack() as after:
-            # The collector might destroy another graph, which a capture does not survive.
-            after.callback(gc.enable if gc.isenabled() else gc.disable)
-            gc.disable()
+        # The collector might destroy another graph, which a capture does not survive.
+        with no_collection():
             self._start_afresh()
             try:
                 return self._captured(action)
