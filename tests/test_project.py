@@ -26,7 +26,7 @@ EXAMPLES = {
     "text_classifier": r"0\.00\d +0\.0\d+ +Two hours|0\.99\d",
 }
 pytestmark = pytest.mark.cpu
-SLOW_EXAMPLES = "text_classifier", "segmentation"
+SLOW_EXAMPLES = "text_classifier", "segmentation", "stream"
 
 
 @pytest.fixture(autouse=True)

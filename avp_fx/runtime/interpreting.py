@@ -37,6 +37,8 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
         # With one index or none, `itemgetter` would not return a sequence.
         getter = itemgetter(*read) if len(read) > 1 else itemgetter(slice(sum(read), sum(read) + len(read)))
         steps.append((function, getter, dict(kwargs), held(None), freed))
+        # Until something reads it. An operator that writes returns a view, which would keep its memory alive.
+        last_reads[len(start) - 1] = freed
         return len(start) - 1
 
     for node in module.graph.nodes:
@@ -47,6 +49,7 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
         elif node.op == "call_method":
             places[node] = step(_method, (node.target, *node.args), node.kwargs)
     result = step(_listed, module.graph.output_node().args[0], {})  # type: ignore[arg-type]
+    del last_reads[result]
     for place, freed in last_reads.items():
         freed.append(place)
 

@@ -185,6 +185,7 @@ def test_bad_inputs_change_nothing(net, inputs, message):
         assert all(a is b for a, b in zip(before, (own.tuning, own.snapshot, own.cache), strict=True))
 
 
+@pytest.mark.slow
 def test_large_frames_are_fitted_in_tiles(net, monkeypatch):
     monkeypatch.setattr(tiles, "_MOST_ENTRIES", 2**18)
     monkeypatch.setattr(effort, "_MOST_STEPS", 40)

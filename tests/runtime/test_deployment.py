@@ -73,7 +73,7 @@ def exported(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("mlp", "unet"))) for name in MODELS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "unet")) for name in MODELS],
 )
 @pytest.mark.cpu
 def test_export_and_onnx_give_the_eager_result(name, tmp_path):

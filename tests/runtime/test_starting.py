@@ -5,10 +5,12 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import avp_fx
 from avp_fx.core import private, progress
 from avp_fx.passes.lower import regions
+from avp_fx.runtime.interpreting import interpreted
 from benchmarks.measuring import peak_bytes
 from tests.oracles import mlp
 
@@ -93,3 +95,16 @@ def test_only_a_long_wait_is_shown(monkeypatch, capsys):
     assert "capturing the model" in shown and "checking the plan" in shown and "\n" not in shown
     net(x)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.cpu
+def test_a_step_list_frees_what_nothing_reads():
+    def function(x):
+        for _ in range(8):
+            (room := x.new_empty(x.shape))[:1].zero_()
+            x = room.copy_(x) + 1
+        return [x]
+
+    x = torch.zeros(2**16)
+    run = interpreted(make_fx(function)(x))
+    assert torch.equal(run(x)[0], x + 8) and peak_bytes(lambda: run(x)) <= 3 * x.nbytes
